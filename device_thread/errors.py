@@ -1,0 +1,129 @@
+"""The error classes, and the choice of the one error that explains a failure."""
+
+import concurrent.futures
+import sys
+import traceback
+from enum import IntEnum
+from typing import ClassVar
+
+
+class StatusCode(IntEnum):
+    """The canonical status codes that we use, numbered as in gRPC and TensorFlow."""
+
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+
+
+class ParallelDeviceError(Exception):
+    """The base of every error that the library raises. `code` is its canonical status code."""
+
+    code: ClassVar[StatusCode] = StatusCode.UNKNOWN
+
+
+class InvalidArgumentError(ParallelDeviceError, ValueError):
+    """An argument is wrong, whatever the other devices do."""
+
+    code = StatusCode.INVALID_ARGUMENT
+
+
+class FailedPreconditionError(ParallelDeviceError, RuntimeError):
+    """The call is fine, but not here or not now: on a closed device, for example."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+class CancelledError(ParallelDeviceError, concurrent.futures.CancelledError):
+    """The caller cancelled the work, and nothing else went wrong."""
+
+    code = StatusCode.CANCELLED
+
+
+class DeadlineExceededError(ParallelDeviceError, TimeoutError):
+    """A timeout ran out."""
+
+    code = StatusCode.DEADLINE_EXCEEDED
+
+
+class MismatchError(ParallelDeviceError, ValueError):
+    """Devices disagree on a call, on a message or on the form of their results."""
+
+    code = StatusCode.INVALID_ARGUMENT
+
+
+class DeadlockError(ParallelDeviceError, RuntimeError):
+    """A device waits for something that can never happen."""
+
+    code = StatusCode.ABORTED
+
+
+class UnavailableError(ParallelDeviceError, RuntimeError):
+    """A worker cannot be started or reached."""
+
+    code = StatusCode.UNAVAILABLE
+
+
+class DataLossError(ParallelDeviceError, OSError):
+    """Data is damaged or gone."""
+
+    code = StatusCode.DATA_LOSS
+
+
+class Cancelled(BaseException):
+    """Unwinds device code whose step has been stopped. Let it pass.
+
+    It is no `Exception`, so `except Exception` cannot swallow it. The host never sees it.
+    """
+
+
+class Precedence(IntEnum):
+    """How well an error explains a failure. Causes come first, and symptoms last."""
+
+    INTERRUPT = 0
+    OWN = 1
+    UNAVAILABLE = 2
+    MISMATCH = 3
+    DEADLOCK = 4
+    DEADLINE = 5
+    AFTER_CANCELLED = 6
+    CANCELLED = 7
+
+
+_PRECEDENCE_BY_CLASS = {
+    UnavailableError: Precedence.UNAVAILABLE,
+    MismatchError: Precedence.MISMATCH,
+    DeadlockError: Precedence.DEADLOCK,
+    DeadlineExceededError: Precedence.DEADLINE,
+    CancelledError: Precedence.CANCELLED,
+    Cancelled: Precedence.CANCELLED,
+}
+
+
+def precedence(error: BaseException, *, after_cancelled: bool = False) -> Precedence:
+    """Rank `error`. `after_cancelled` says that its device had received `Cancelled` before."""
+    ranks = (rank for kind, rank in _PRECEDENCE_BY_CLASS.items() if isinstance(error, kind))
+    rank = next(ranks, Precedence.OWN)
+    return max(rank, Precedence.AFTER_CANCELLED) if after_cancelled else rank
+
+
+def cancelled_error(what: str, reason: object) -> CancelledError:
+    """Say that `what` was cancelled, and why if the canceller gave a reason."""
+    if reason is None:
+        return CancelledError(f"{what} was cancelled")
+    if isinstance(reason, BaseException):
+        error = CancelledError(f"{what} was cancelled because of {type(reason).__name__}")
+        error.__cause__ = reason
+        return error
+    return CancelledError(f"{what} was cancelled: {reason}")
+
+
+def print_unraisable(error: BaseException, where: str) -> None:
+    """Show an error that has no caller to be raised in, as Python does for `__del__`."""
+    if sys.stderr is not None:
+        print(f"Exception {where}:", file=sys.stderr)
+        traceback.print_exception(error)

@@ -1,0 +1,212 @@
+"""One long-lived worker thread."""
+
+from __future__ import annotations
+
+import contextvars
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+from types import TracebackType
+from typing import Any, Self
+
+from loguru import logger
+
+from device_thread import checks
+from device_thread.cancellation import CancellationManager, optional_manager
+from device_thread.errors import (
+    Cancelled,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+    cancelled_error,
+    print_unraisable,
+)
+from device_thread.gate import Gate
+from device_thread.handshake import Handshake
+
+SHORT_GRACE = 0.2
+"""Seconds that running work gets to unwind when its caller wants control back now."""
+
+Job = Callable[[], object]
+
+
+class DeviceThread:
+    """A named worker thread that runs one function at a time: start it, then join it.
+
+    The thread never keeps the process from exiting, and ends when this object is dropped.
+
+    >>> with DeviceThread("CPU:0") as thread:
+    ...     thread.start_execute(pow, 2, 10)
+    ...     thread.join()
+    1024
+    """
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise InvalidArgumentError(f"name must be a string, not {checks.shown(name)}")
+        self._name = name
+        self._pid = os.getpid()
+        self._handshake: Handshake[_Execution] = Handshake(f"device thread {name!r}")
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        # The worker holds the queue and not `self`, so that `self` can be collected.
+        self._thread = threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True)
+        self._stop = weakref.finalize(self, self._jobs.put, None)
+        self._stop.atexit = False
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise UnavailableError(
+                f"cannot start a thread for {name}: {error}. "
+                "Use fewer devices, or raise the limit on threads (ulimit -u)."
+            ) from error
+        logger.debug("started thread {}", name)
+
+    @property
+    def name(self) -> str:
+        """The name of the thread."""
+        return self._name
+
+    def start_execute(
+        self, fn: Callable[..., Any], /, *args: Any, cancellation: CancellationManager | None = None
+    ) -> None:
+        """Start `fn(*args)` in a copy of the caller's context variables, and return at once.
+
+        If `fn` fails, the worker cancels `cancellation`; if that is already cancelled, `fn` does
+        not run. While another thread's start is not joined, this one blocks.
+        """
+        checks.function(fn, "fn")
+        self._require_outside("start_execute")
+        execution = _Execution(fn, args, optional_manager(cancellation, "cancellation"))
+        try:
+            self._handshake.start(execution)
+            self.post(execution.run)
+        except BaseException:
+            self._handshake.finish(execution)
+            raise
+
+    def join(self, timeout: float | None = None) -> Any:
+        """Wait for the started function, and return its result or raise its exception.
+
+        After `timeout` seconds raise `DeadlineExceededError`; the work goes on and can be joined.
+        """
+        seconds = checks.time_limit(timeout, "timeout")
+        self._require_outside("join")
+        execution = self._handshake.started()
+        if not execution.wait(seconds):
+            raise DeadlineExceededError(
+                f"device thread {self._name!r} is still running after {seconds:g} s. "
+                "Call join() again to go on waiting."
+            )
+        if not self._handshake.finish(execution):
+            raise self._handshake.nothing_to_join()
+        return execution.take_result()
+
+    def post(self, job: Job) -> None:
+        """Queue `job()` with nobody to join it, for schedulers that gather results themselves."""
+        if not self._stop.alive:
+            raise FailedPreconditionError(
+                f"device thread {self._name!r} is closed. Make a new one."
+            )
+        self._jobs.put(job)
+
+    def close(self, timeout: float | None = None) -> None:
+        """End the thread once it has done its work, and wait up to `timeout` seconds for that.
+
+        Work that was started can still be joined. Closing again is harmless.
+        """
+        seconds = checks.time_limit(timeout, "timeout")
+        if os.getpid() != self._pid:
+            return
+        self._handshake.close()
+        self._stop()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(None if seconds > threading.TIMEOUT_MAX else seconds)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # An exception must get out even if the work is stuck.
+        self.close(None if error is None else SHORT_GRACE)
+
+    def __repr__(self) -> str:
+        return f"<DeviceThread {self._name!r}{'' if self._stop.alive else ', closed'}>"
+
+    def _require_outside(self, call: str) -> None:
+        if os.getpid() != self._pid:
+            raise FailedPreconditionError(
+                f"device thread {self._name!r} was made before a fork, and threads do not survive "
+                "one. Make a new DeviceThread in this process."
+            )
+        if threading.current_thread() is self._thread:
+            raise FailedPreconditionError(
+                f"{call} was called on device thread {self._name!r} from that thread, which "
+                "would wait for itself. Call the function directly."
+            )
+
+
+class _Execution:
+    """One started function. The worker owns the fields until it sets `_finished`."""
+
+    def __init__(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], manager: CancellationManager | None
+    ) -> None:
+        self._call: list[Any] = [contextvars.copy_context(), fn, *args]
+        self._manager = manager
+        self._result: Any = None
+        self._error: BaseException | None = None
+        self._finished = False
+        self._gate = Gate()
+
+    def run(self) -> None:
+        manager = self._manager
+        try:
+            if manager is not None and manager.is_cancelled:
+                raise Cancelled
+            self._result = contextvars.Context.run(*self._call)
+        except Cancelled:
+            self._error = cancelled_error("the work", manager.reason if manager else None)
+        except BaseException as error:
+            self._error = error
+        try:
+            if manager is not None and self._error is not None:
+                manager.start_cancel(self._error)
+        finally:
+            # The error's traceback holds this frame, so the frame lets go of all that holds it.
+            self._call.clear()
+            self._manager = manager = None
+            self._finished = True
+            self._gate.open()
+
+    def wait(self, seconds: float = math.inf) -> bool:
+        if not self._finished:
+            self._gate.wait(seconds)
+        if self._finished:
+            self._gate.open()  # for a second joiner, who must hear that it came too late
+        return self._finished
+
+    def take_result(self) -> Any:
+        try:
+            if self._error is not None:
+                raise self._error
+            return self._result
+        finally:
+            self._result = self._error = None
+
+
+def _serve(jobs: SimpleQueue[Job | None]) -> None:
+    while (job := jobs.get()) is not None:
+        try:
+            job()
+        except BaseException as error:
+            print_unraisable(error, f"ignored on {threading.current_thread().name}")
+        del job  # an idle worker holds no data
