@@ -1,0 +1,1 @@
+"""What each collective means, as plain NumPy. There are no threads on this floor."""

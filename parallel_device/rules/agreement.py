@@ -1,0 +1,123 @@
+"""The checks that several devices' values fit together. Nothing is broadcast or cast to fit.
+
+A column is one leaf as every member of a group has it.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_device.rules import trees
+from parallel_device.rules.trees import NUMBERS, SCALARS, Array, Leaf, Structure, UnfitLeafError
+
+
+class DisagreementError(Exception):
+    """Members differ in `what`. The floors above add who they are and where they called."""
+
+    def __init__(self, what: str, sides: Sequence[str], remedy: str) -> None:
+        self.what = what
+        self.sides = sides  # what each member has, in group order
+        self.remedy = remedy
+        self.where = ""  # the path of the leaf, if it is about one
+
+
+def same_structure(flattened: Sequence[tuple[list[Leaf], Structure]]) -> None:
+    """Require that all trees have the same containers and keys."""
+    first = flattened[0][1]
+    if any(structure != first for _, structure in flattened):
+        sides = [trees.describe_tree(structure, leaves) for leaves, structure in flattened]
+        hints = (trees.asarray_hint(structure, leaves) for leaves, structure in flattened)
+        remedy = "Every device must have the same containers and keys." + max(hints)
+        raise DisagreementError("tree structure", sides, remedy)
+
+
+def same_dtype(column: Sequence[Leaf]) -> Sequence[Leaf]:
+    """Return the column in its one dtype, as all Python scalars or all arrays.
+
+    Only Python scalars are promoted, as NumPy does it: to the widest among themselves, or to the
+    dtype of the arrays beside them if that holds their kind.
+    """
+    typed = [leaf for leaf in column if type(leaf) not in SCALARS]
+    if not typed:
+        kinds = set(map(type, column))
+        if len(kinds) == 1:
+            return column
+        if kinds.issubset(NUMBERS):
+            widest = max(kinds, key=NUMBERS.index)
+            return [widest(leaf) for leaf in column]
+    else:
+        dtype = typed[0].dtype
+        if dtype.kind in "US" and all(_is_text_scalar(leaf, dtype.kind) for leaf in column):
+            return _as_arrays_of(np.array(column).dtype, column)
+        if all(_fits(leaf, dtype) for leaf in column):
+            return _as_arrays_of(dtype, column)
+    raise DisagreementError(
+        "dtype", _sides(column), "Every device must have the same dtype. Convert with astype."
+    )
+
+
+def same_shape(column: Sequence[Leaf], remedy: str, *, but: Collection[int] = ()) -> None:
+    """Require one shape, except for the lengths along the axes `but`."""
+    first = shape(column[0])
+    for leaf in column:
+        other = shape(leaf)
+        if other != first and (
+            len(other) != len(first)
+            or any(
+                a != b and i not in but for i, (a, b) in enumerate(zip(first, other, strict=True))
+            )
+        ):
+            raise DisagreementError("shape", _sides(column), remedy)
+
+
+def shape(leaf: Leaf) -> tuple[int, ...]:
+    """The shape of an array or a scalar."""
+    return getattr(leaf, "shape", ())
+
+
+def axis_of(leaf: Leaf, axis: int, name: str = "axis") -> int:
+    """Return `axis`, counted from the front, if the leaf has it."""
+    ndim = len(shape(leaf))
+    if -ndim <= axis < ndim:
+        return axis % ndim
+    if ndim:
+        remedy = f"Choose an axis from {-ndim} to {ndim - 1}."
+    else:
+        remedy = "It is a scalar. A list of numbers is a tree; for an array, use np.asarray."
+    raise UnfitLeafError(f"is {trees.describe(leaf)}, which has no {name}={axis}. {remedy}")
+
+
+def as_arrays(column: Sequence[Leaf]) -> Sequence[Array]:
+    """Turn a column from `same_dtype` into arrays of one dtype."""
+    kind = type(column[0])
+    if kind not in SCALARS:
+        return column
+    if kind is not int:
+        return _as_arrays_of(np.array(column).dtype, column)
+    for dtype in (np.dtype(np.int64), np.dtype(np.uint64)):
+        if all(_fits(leaf, dtype) for leaf in column):
+            return _as_arrays_of(dtype, column)
+    raise UnfitLeafError("holds a Python int that needs more than 64 bits. Convert it to float.")
+
+
+def _as_arrays_of(dtype: np.dtype[Any], column: Sequence[Leaf]) -> list[Array]:
+    return [np.asarray(x, dtype) if type(x) in SCALARS or np.isscalar(x) else x for x in column]
+
+
+def _is_text_scalar(leaf: Leaf, kind: str) -> bool:
+    return isinstance(leaf, str if kind == "U" else bytes)
+
+
+def _fits(leaf: Leaf, dtype: np.dtype[Any]) -> bool:
+    if type(leaf) not in SCALARS:
+        return bool(leaf.dtype == dtype)
+    if type(leaf) not in NUMBERS or dtype.kind not in "biufc":
+        return False
+    if type(leaf) is int and dtype.kind in "iu":
+        return bool(np.iinfo(dtype).min <= leaf <= np.iinfo(dtype).max)
+    return bool(np.result_type(dtype, leaf) == dtype)
+
+
+def _sides(column: Sequence[Leaf]) -> list[str]:
+    return [trees.describe(leaf) for leaf in column]

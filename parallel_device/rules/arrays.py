@@ -1,0 +1,115 @@
+"""The few ways in which rules cut, copy and join arrays.
+
+New arrays are read-only and belong to the library. Large ones are returned unfilled, and the
+work of filling them is added to `jobs`, which may run in any order and on any threads.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from parallel_device.rules.trees import SCALARS, Array, Leaf
+
+Jobs: TypeAlias = list[Callable[[], object]]
+
+LARGE_BYTES = 1 << 20
+"""Up to this size, waking a second thread costs more than it saves."""
+SLICE_BYTES = 2 << 20
+"""The most that one job takes on."""
+
+
+def even_counts(length: int, parts: int) -> list[int]:
+    """The lengths into which `np.array_split` cuts."""
+    small, extra = divmod(length, parts)
+    return [small + 1] * extra + [small] * (parts - extra)
+
+
+def shard_bounds(length: int, parts: int, index: int) -> tuple[int, int]:
+    """Where one of those pieces starts and stops."""
+    small, extra = divmod(length, parts)
+    start = index * small + min(index, extra)
+    return start, start + small + (index < extra)
+
+
+def take(array: Array, axis: int, start: int, stop: int) -> Array:
+    """A view of `array` from `start` to `stop` along `axis`."""
+    return array[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def cut(array: Array, axis: int, counts: Sequence[int]) -> list[Array]:
+    """Views of consecutive pieces of `array` with the given lengths along `axis`."""
+    before = (slice(None),) * axis
+    bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [array[(*before, slice(start, stop))] for start, stop in bounds]
+
+
+def shards(array: Array, axis: int, parts: int) -> list[Array]:
+    """Views of `array` as `np.array_split` cuts it."""
+    return cut(array, axis, even_counts(array.shape[axis], parts))
+
+
+def slices(arrays: Sequence[Array]) -> Iterator[tuple[Array, ...]]:
+    """Cut arrays of one shape alike, into pieces of a job's size."""
+    if all(array.flags.c_contiguous for array in arrays):
+        arrays = [array.reshape(-1) for array in arrays]
+    first = arrays[0]
+    parts = max(2, -(-first.nbytes // SLICE_BYTES))
+    long_enough = (axis for axis, length in enumerate(first.shape) if length >= parts)
+    axis = next(long_enough, int(np.argmax(first.shape)))
+    return zip(*(shards(array, axis, parts) for array in arrays), strict=True)
+
+
+def freeze(array: Array) -> Array:
+    """Make a new array read-only."""
+    array.setflags(write=False)
+    return array
+
+
+def allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """A new read-only array, and the writable window through which jobs fill it."""
+    array = np.empty(shape, dtype)
+    window = array.view()
+    return freeze(array), window
+
+
+def fill(target: Array, source: Array, jobs: Jobs) -> None:
+    """Have jobs copy `source` into `target`."""
+    pieces = slices([target, source]) if target.nbytes > LARGE_BYTES else [(target, source)]
+    jobs += (partial(np.copyto, to, piece) for to, piece in pieces)
+
+
+def snapshot(leaf: Leaf, jobs: Jobs | None = None) -> Leaf:
+    """A copy that later writes to `leaf` cannot reach. Without `jobs`, it is made at once."""
+    if type(leaf) in SCALARS:
+        return leaf
+    if isinstance(leaf, np.generic):
+        return leaf.copy()  # a record scalar is a view
+    if jobs is None or leaf.nbytes <= LARGE_BYTES:
+        return freeze(leaf.copy())
+    array, window = allocate(leaf.shape, leaf.dtype)
+    fill(window, leaf, jobs)
+    return array
+
+
+def zeros_like(leaf: Leaf, shape: Sequence[int] | None = None) -> Leaf:
+    """Zeros of the leaf's kind, and of its shape unless another is given."""
+    if type(leaf) in SCALARS:
+        return type(leaf)()
+    return freeze(np.zeros(leaf.shape if shape is None else shape, leaf.dtype))
+
+
+def join(parts: Sequence[Array], axis: int, jobs: Jobs) -> Array:
+    """`np.concatenate`, in C order whatever the layout of the parts."""
+    counts = [part.shape[axis] for part in parts]
+    shape = list(parts[0].shape)
+    shape[axis] = sum(counts)
+    array, window = allocate(shape, parts[0].dtype)
+    if array.nbytes <= LARGE_BYTES:
+        np.concatenate(parts, axis, out=window)
+    else:
+        for target, part in zip(cut(window, axis, counts), parts, strict=True):
+            fill(target, part, jobs)
+    return array

@@ -1,0 +1,205 @@
+"""Collectives that combine values."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from device_thread.errors import InvalidArgumentError
+from parallel_device.rules import agreement, arrays, trees
+from parallel_device.rules.agreement import DisagreementError
+from parallel_device.rules.folding import fold_for
+from parallel_device.rules.rule import Agenda, Rule
+from parallel_device.rules.trees import SCALARS, Array, Leaf, Structure, UnfitLeafError
+
+_SAME_SHAPE = "Every device must pass the same shape. To join different lengths, use all_gather."
+_EXACT: dict[str, Callable[[int, int], int]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "min": min,
+    "max": max,
+}
+
+
+@dataclass(slots=True)
+class Reduction(Rule):
+    """A rule that folds the members' values with `op`."""
+
+    op: str
+
+    def total(self, column: Sequence[Leaf], meeting: Agenda) -> Leaf:
+        """The fold of the whole column."""
+        if type(column[0]) in SCALARS:
+            if self._is_exact(column):
+                return functools.reduce(_EXACT[self.op], column)
+            return self.total(_numbers(column), meeting).item()
+        agreement.same_shape(column, _SAME_SHAPE)
+        fold = fold_for(self.op, column[0].dtype)
+        values, weights = _weighted(column, meeting)
+        if not fold.is_large(column[0]):
+            return arrays.freeze(fold.whole(values, weights))
+        total, window = arrays.allocate(column[0].shape, fold.dtype)
+        fold.in_slices([window], values, weights, meeting.jobs)
+        return total
+
+    def _is_exact(self, column: Sequence[Leaf]) -> bool:
+        """Python ints are folded as Python ints, so that they never wrap round."""
+        return type(column[0]) is int and self.op in _EXACT
+
+
+@dataclass(slots=True)
+class AllReduce(Reduction):
+    """`[functools.reduce(ufunc, xs)] * n`."""
+
+    name = "all_reduce"
+
+    def prepare(self, meeting: Agenda) -> None:
+        weights = [offer.own for offer in meeting.offers]
+        if weights.count(None) == len(weights):
+            return
+        if None in weights:
+            sides = ["no weight" if weight is None else "a weight" for weight in weights]
+            raise DisagreementError("weight", sides, "Pass a weight on every device or on none.")
+        if not any(weights):
+            raise InvalidArgumentError(
+                "in all_reduce, weight is 0 on every device, so there is no mean. "
+                "At least one device must have a positive weight."
+            )
+        meeting.prepared = weights
+
+    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+        for offer in meeting.offers:
+            if offer.out is not None:
+                return self._apply_with_out(column, meeting)
+        return [self.total(column, meeting)] * meeting.size
+
+    def _apply_with_out(self, column: Sequence[Array], meeting: Agenda) -> Sequence[Leaf]:
+        # No buffer is written before the jobs run, and by then every small leaf has been read.
+        agreement.same_shape(column, _SAME_SHAPE)
+        fold = fold_for(self.op, column[0].dtype)
+        outs = [None if offer.out is None else offer.out[meeting.index] for offer in meeting.offers]
+        targets = [out for out in outs if out is not None]
+        values, weights = _weighted(column, meeting)
+        total = None
+        if fold.is_large(column[0]):
+            if len(targets) < len(outs):
+                total, window = arrays.allocate(column[0].shape, fold.dtype)
+                targets.insert(0, window)
+            fold.in_slices(targets, values, weights, meeting.jobs)
+        else:
+            total = arrays.freeze(fold.whole(values, weights))
+            for out in targets:
+                arrays.fill(out, total, meeting.jobs)
+        return [total if out is None else out for out in outs]
+
+
+@dataclass(slots=True)
+class Reduce(Reduction):
+    """`functools.reduce(ufunc, xs)` on the root."""
+
+    name = "reduce"
+    root: int
+
+    def receives(self, position: int) -> bool:
+        return position == self.root
+
+    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+        return [self.total(column, meeting)] * meeting.size
+
+
+@dataclass(slots=True)
+class ReduceScatter(Reduction):
+    """`np.array_split(functools.reduce(ufunc, xs), n, axis)`."""
+
+    name = "reduce_scatter"
+    axis: int
+
+    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+        total = self.total(column, meeting)
+        return arrays.shards(total, agreement.axis_of(column[0], self.axis), meeting.size)
+
+
+@dataclass(slots=True)
+class Scan(Reduction):
+    """`[functools.reduce(ufunc, xs[: i + 1]) for i in range(n)]`."""
+
+    name = "scan"
+
+    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+        if type(column[0]) in SCALARS:
+            if self._is_exact(column):
+                return list(itertools.accumulate(column, _EXACT[self.op]))
+            return [prefix.item() for prefix in self.apply(_numbers(column), meeting)]
+        agreement.same_shape(column, _SAME_SHAPE)
+        fold = fold_for(self.op, column[0].dtype)
+        prefixes: list[Array] = []
+        total = None
+        for value in column:
+            total = fold.extend(total, value)
+            prefixes.append(arrays.freeze(fold.finish(total, len(prefixes) + 1)))
+        return prefixes
+
+
+def checked_out(out: object, op: str, leaves: list[Leaf], structure: Structure) -> list[Array]:
+    """The buffers in one member's `out=`. Inputs that a write could spoil become copies."""
+    buffers, out_structure = trees.flatten(out)
+    if out_structure != structure:
+        raise InvalidArgumentError(
+            f"out must have the structure of x, {trees.describe_tree(structure, leaves)}"
+        )
+    for index, buffer in enumerate(buffers):
+        leaves[index] = np.asarray(leaves[index])  # a scalar too must keep the dtype checked here
+        try:
+            _require_room(buffer, op, leaves[index])
+        except UnfitLeafError as unfit:
+            raise InvalidArgumentError(f"{trees.path('out', structure, index)} {unfit}") from None
+    for index, leaf in enumerate(leaves):
+        # Slices of a large leaf are read while other slices are being written.
+        if leaf.nbytes > arrays.LARGE_BYTES:
+            others = (b for i, b in enumerate(buffers) if i != index or not _is_same(leaf, b))
+            if any(np.may_share_memory(leaf, buffer) for buffer in others):
+                leaves[index] = leaf.copy()
+    return buffers
+
+
+def _require_room(buffer: object, op: str, value: Array) -> None:
+    if not isinstance(buffer, np.ndarray) or not buffer.flags.writeable:
+        raise UnfitLeafError(
+            "must be a writable array. Arguments and results of collectives are read-only: "
+            "make a buffer with np.empty_like or .copy()."
+        )
+    trees.as_leaf(buffer)
+    dtype = fold_for(op, value.dtype).dtype
+    if buffer.dtype != dtype or buffer.shape != value.shape:
+        raise UnfitLeafError(
+            f"is {trees.describe(buffer)}, but the {op} is {dtype}{list(value.shape)}. "
+            "Nothing is cast to fit: give out that dtype and shape."
+        )
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    return a is b or a.__array_interface__ == b.__array_interface__
+
+
+def _numbers(column: Sequence[Leaf]) -> Sequence[Array]:
+    """Python scalars as arrays. Ints get here only for a mean, which is a float."""
+    if type(column[0]) is int:
+        column = [float(value) for value in column]
+    return [np.asarray(value) for value in column]
+
+
+def _weighted(
+    column: Sequence[Array], meeting: Agenda
+) -> tuple[Sequence[Array], Sequence[float] | None]:
+    """The values that count, and their weights. Weight 0 drops a value, even its NaNs."""
+    weights = meeting.prepared
+    if weights is None:
+        return column, None
+    # Scaling by a power of two changes no bits, and keeps extreme weights from overflowing.
+    exponent = math.frexp(max(weights))[1]
+    values = list(itertools.compress(column, weights))
+    return values, [math.ldexp(weight, -exponent) for weight in weights if weight]
