@@ -1,0 +1,100 @@
+"""Write one plain NumPy function, and run it on N devices.
+
+>>> import numpy as np
+>>> import parallel_device as pdev
+>>> def total(rows):
+...     return pdev.all_reduce(rows.sum())
+>>> with pdev.ParallelDevice(3) as device:
+...     device.execute(total, device.split(np.arange(10)))
+ParallelTensor({CPU:0: 45, CPU:1: 45, CPU:2: 45}, shape=(), dtype=int64)
+"""
+
+from loguru import logger as _logger
+
+from device_thread import (
+    CancellationManager,
+    Cancelled,
+    CancelledError,
+    DataLossError,
+    DeadlineExceededError,
+    DeadlockError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    MismatchError,
+    ParallelDeviceError,
+    UnavailableError,
+)
+from parallel_device.host.device import ParallelDevice
+from parallel_device.host.tensor import ParallelTensor
+from parallel_device.runtime.report import Outcome, outcomes
+from parallel_device.spmd.collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    assert_replicated,
+    barrier,
+    broadcast,
+    gather,
+    permute,
+    reduce,
+    reduce_scatter,
+    scan,
+    scatter,
+    shift,
+)
+from parallel_device.spmd.context import (
+    check_cancelled,
+    device_name,
+    now,
+    rank,
+    rng,
+    size,
+    sleep,
+    step_id,
+    work,
+)
+from parallel_device.spmd.messages import recv, send
+
+__all__ = [
+    "CancellationManager",
+    "Cancelled",
+    "CancelledError",
+    "DataLossError",
+    "DeadlineExceededError",
+    "DeadlockError",
+    "FailedPreconditionError",
+    "InvalidArgumentError",
+    "MismatchError",
+    "Outcome",
+    "ParallelDevice",
+    "ParallelDeviceError",
+    "ParallelTensor",
+    "UnavailableError",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "assert_replicated",
+    "barrier",
+    "broadcast",
+    "check_cancelled",
+    "device_name",
+    "gather",
+    "now",
+    "outcomes",
+    "permute",
+    "rank",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "rng",
+    "scan",
+    "scatter",
+    "send",
+    "shift",
+    "size",
+    "sleep",
+    "step_id",
+    "work",
+]
+
+_logger.disable(__name__)

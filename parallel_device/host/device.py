@@ -1,0 +1,301 @@
+"""`ParallelDevice`: the host's handle on a set of devices."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from types import TracebackType
+from typing import Any, Self
+
+from loguru import logger
+
+from device_thread import checks
+from device_thread.cancellation import CancellationManager, optional_manager
+from device_thread.errors import InvalidArgumentError
+from parallel_device.host import packing, sharding
+from parallel_device.host.arguments import Arguments, Placement, checked_placement
+from parallel_device.host.request import Request
+from parallel_device.host.runner import Runner
+from parallel_device.host.tensor import ParallelTensor
+from parallel_device.rules.mesh import Over
+from parallel_device.runtime.backend import Backend
+from parallel_device.runtime.member import this_thread
+from parallel_device.runtime.step import Setting, Step
+from parallel_device.runtime.threads import ThreadBackend
+from parallel_device.runtime.topology import Devices, Topology
+
+
+class ParallelDevice:
+    """Several devices, each with its own thread, that run one function together.
+
+    Args:
+        devices: a count, a list of names such as "CPU:1", or a mesh such as `{"dp": 2, "tp": 2}`.
+            The default is one device for each core that this process may use.
+        placement: what becomes of a plain array among a step's arguments. "silent" replicates
+            it, "warn" also warns, "explicit" refuses, "silent_for_int32" refuses all but int32.
+        seed: fixes `rng()`. The default is a fresh one, which `device.seed` tells.
+        blas_threads: the process-wide limit on BLAS threads while open. `None` asks for none.
+        grace: the seconds to wait for the siblings of a failed device. `None` is no limit.
+        in_flight_limit: `submit` blocks while this many steps are unfinished. 0 is no limit.
+        initializer: called without arguments on each new worker thread.
+
+    >>> import numpy as np
+    >>> with ParallelDevice(2) as device:
+    ...     squares = device.execute(np.square, device.split(np.arange(5)))
+    ...     device.concatenate(squares)
+    array([ 0,  1,  4,  9, 16])
+    """
+
+    def __init__(
+        self,
+        devices: Devices = None,
+        *,
+        placement: Placement = "silent",
+        seed: int | None = None,
+        blas_threads: int | None = 1,
+        grace: float | None = 5.0,
+        in_flight_limit: int = 8,
+        initializer: Callable[[], object] | None = None,
+    ) -> None:
+        self._topology = Topology(devices)
+        self._placement = checked_placement(placement)
+        seed = int.from_bytes(os.urandom(8)) if seed is None else seed
+        seed = checks.integer(seed, "seed", least=0)
+        patience = checks.time_limit(grace, "grace")
+        limit = checks.integer(in_flight_limit, "in_flight_limit", least=0)
+        if blas_threads is not None:
+            blas_threads = checks.integer(blas_threads, "blas_threads", least=1)
+        if initializer is not None:
+            checks.function(initializer, "initializer")
+
+        backend = self._open_backend(blas_threads, initializer)
+        self._runner = Runner(Setting(self._topology, backend, seed, patience), limit)
+        weakref.finalize(self, self._runner.finalize)
+        logger.debug("opened {} devices", len(self))
+        if initializer is not None:
+            try:
+                self._run("the initializer", lambda: None)  # so that its error is raised here
+            except BaseException as error:
+                self._runner.close(error)
+                raise
+
+    def _open_backend(
+        self, blas_threads: int | None, initializer: Callable[[], object] | None
+    ) -> Backend:
+        for name in self._topology.parsed:
+            if name.kind != "CPU":
+                raise InvalidArgumentError(
+                    f"devices has '{name}', but threads can only run CPU devices. "
+                    f"Write '{name._replace(kind='CPU')}'."
+                )
+        return ThreadBackend(self._topology, blas_threads, initializer)
+
+    def __len__(self) -> int:
+        return self._topology.size
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The devices' names, by rank."""
+        return self._topology.names
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The axes and their sizes. A count or a list of names gives the one axis "device"."""
+        return dict(self._topology.mesh.axes)
+
+    @property
+    def device_ids(self) -> ParallelTensor:
+        """A tensor that holds each device's rank."""
+        return packing.tensor_of(self, range(len(self)))
+
+    @property
+    def seed(self) -> int:
+        """The seed of `rng()`. Give it to a new device to draw the same numbers again."""
+        return self._runner.setting.seed
+
+    # Getting data on and off
+
+    def split(self, x: Any, axis: int = 0, *, over: Over = None, copy: bool = False) -> Any:
+        """Shard each array in the tree `x` as `np.array_split` does, without copying.
+
+        With `over`, shard along those mesh axes and replicate along the others; a tensor can be
+        split again. The shards borrow the memory of `x`, unless `copy` takes a snapshot.
+        """
+        self._runner.require_open("split")
+        return sharding.split(self, x, axis, over, copy)
+
+    def replicate(self, x: Any, *, copy: bool = False) -> Any:
+        """Put the tree `x` on every device. It is borrowed, unless `copy` takes a snapshot."""
+        self._runner.require_open("replicate")
+        return sharding.replicate(self, x, copy)
+
+    def pack(self, values: Sequence[Any], *, copy: bool = False) -> Any:
+        """Make tensors from one tree a device. They are borrowed, unless `copy` takes a snapshot.
+
+        >>> with ParallelDevice(2) as device:
+        ...     device.pack([10, 11])
+        ParallelTensor({CPU:0: 10, CPU:1: 11}, shape=(), dtype=int64)
+        """
+        self._runner.require_open("pack")
+        return packing.pack(self, values, copy)
+
+    def unpack(self, x: Any) -> list[Any]:
+        """Turn a tree of tensors into one tree of read-only arrays a device."""
+        return packing.unpack(self, x)
+
+    def concatenate(self, x: Any, axis: int = 0, *, over: Over = None) -> Any:
+        """Undo `split`: give new host arrays if `over` covers the whole mesh, and else tensors."""
+        return sharding.concatenate(self, x, axis, over)
+
+    # Running
+
+    def execute(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
+        step_id: int | None = None,
+    ) -> Any:
+        """Run `fn(*args, **kwargs)` on every device, and return its results as a tree of tensors.
+
+        A tensor arrives as that device's component, a plain array as a read-only view, and
+        anything else as the same object. If a device fails, the others are cancelled and its own
+        exception is raised here. `timeout` limits the step in seconds, `cancellation` stops it
+        from another thread, and `step_id` stands in for the step's number, which fixes `rng()`.
+        """
+        __tracebackhide__ = True
+        return self._runner.run(
+            self._request("execute", fn, args, kwargs, timeout, cancellation, step_id)
+        )
+
+    def collect(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
+        step_id: int | None = None,
+    ) -> list[Any]:
+        """As `execute`, but return a plain list of whatever each device returned."""
+        __tracebackhide__ = True
+        results: list[Any] = self._runner.run(
+            self._request("collect", fn, args, kwargs, timeout, cancellation, step_id)
+        )
+        return results
+
+    def start_execute(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
+        step_id: int | None = None,
+    ) -> None:
+        """The first half of `execute`: start the step, and return at once. `join` is the second.
+
+        While another thread's start is not joined, this one blocks.
+        """
+        self._runner.submit(
+            self._request("start_execute", fn, args, kwargs, timeout, cancellation, step_id)
+        )
+
+    def join(self, timeout: float | None = None) -> Any:
+        """Wait for the started step, and return its results or raise its error.
+
+        After `timeout` seconds raise `DeadlineExceededError`; the step goes on and can be joined.
+        """
+        __tracebackhide__ = True
+        return self._runner.join(checks.time_limit(timeout, "timeout"))
+
+    def submit(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
+        step_id: int | None = None,
+    ) -> Future[Any]:
+        """Queue the step of `execute`, and return its future.
+
+        The future may be an argument of a later step, where it stands for its result.
+
+        >>> with ParallelDevice(2) as device:
+        ...     doubled = device.submit(lambda x: 2 * x, device.device_ids)
+        ...     device.submit(lambda x: x + 1, doubled).result()
+        ParallelTensor({CPU:0: 1, CPU:1: 3}, shape=(), dtype=int64)
+        """
+        return self._runner.submit(
+            self._request("submit", fn, args, kwargs, timeout, cancellation, step_id)
+        )
+
+    def async_wait(self, timeout: float | None = None) -> None:
+        """Wait for all submitted steps, and raise, once, the best error that nobody retrieved."""
+        __tracebackhide__ = True
+        self._runner.async_wait(checks.time_limit(timeout, "timeout"))
+
+    # Lifetime
+
+    def close(self) -> None:
+        """Wait for submitted steps as `async_wait` does, and end the threads."""
+        __tracebackhide__ = True
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        __tracebackhide__ = True
+        self._runner.close(error)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A ParallelDevice cannot be pickled or copied. Make a new one instead.")
+
+    def __repr__(self) -> str:
+        mesh = "" if list(self.mesh) == ["device"] else f", mesh {self.mesh}"
+        closed = ", closed" if self._runner.sequence.closed else ""
+        return f"<{type(self).__name__} {self._topology.listing(range(len(self)))}{mesh}{closed}>"
+
+    def _request(
+        self,
+        call: str,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
+        step_id: int | None = None,
+    ) -> Request:
+        self._runner.require_open(call)
+        arguments = Arguments(self, fn, args, kwargs)
+        seconds = checks.time_limit(timeout, "timeout")
+        manager = optional_manager(cancellation, "cancellation")
+        if step_id is not None:
+            step_id = checks.integer(step_id, "step_id", least=0)
+        step = Step(self._runner.setting, seconds, manager, this_thread.member)
+        step.id = step_id
+        wrap = list if call == "collect" else partial(packing.pack_results, self)
+        return Request(step, call, arguments.tasks, wrap, numbered=step_id is None)
+
+    def _run(self, call: str, fn: Callable[..., Any], *args: Any) -> Any:
+        """`execute` for the library's own steps, which take no step id."""
+        __tracebackhide__ = True
+        request = self._request(call, fn, args, None)
+        request.numbered = False
+        return self._runner.run(request)

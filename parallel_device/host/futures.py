@@ -1,0 +1,221 @@
+"""Futures for submitted steps, and the ledger that lets none of their errors go unseen."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from device_thread.errors import (
+    CancelledError,
+    DeadlineExceededError,
+    cancelled_error,
+    precedence,
+    print_unraisable,
+)
+from parallel_device.host import waiting
+from parallel_device.host.request import Request, deliver
+from parallel_device.runtime import report
+
+if TYPE_CHECKING:
+    from parallel_device.host.runner import Runner
+
+_MAX_LISTED = 5
+
+
+class InheritedFailureError(Exception):
+    """A future among a step's arguments has failed, so the step fails with the same error."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class StepFuture(Future[Any]):
+    """The future of one step."""
+
+    def __init__(self, runner: Runner, request: Request) -> None:
+        super().__init__()
+        self.runner = runner
+        self.step = request.step
+        self.owed_to_join = request.call == "start_execute"
+        self._request: list[Request] = [request]  # whoever pops it runs it or cancels it
+        self._interrupt: BaseException | None = None  # set before it reaches the step
+        super().add_done_callback(lambda _: runner.sequence.changed.notify())
+
+    def run(self) -> None:
+        """Perform the step, whose turn has come, unless somebody else has claimed it."""
+        request = self._claim()
+        if request is None:
+            return
+        try:
+            self.set_running_or_notify_cancel()
+            self._settle(request)
+        finally:
+            self._retire(request)
+
+    def cancel(self) -> bool:
+        request = self._claim()
+        if request is None:
+            return self.cancelled()
+        try:
+            request.step.dispose()
+            super().cancel()
+        finally:
+            self.set_running_or_notify_cancel()  # or `wait` and `as_completed` would never hear
+            self._retire(request)
+        return True
+
+    def interrupt(self, error: BaseException) -> None:
+        """Stop the step because of Ctrl-C in the host, which gets the step's report."""
+        if not self.cancel() and not self.done():
+            self._interrupt = error
+            self.step.interrupt(error)
+
+    def result(self, timeout: float | None = None) -> Any:
+        __tracebackhide__ = True
+        try:
+            return (
+                deliver([None, self.exception(timeout)]) if self._failed(timeout) else self._result
+            )
+        finally:
+            del self  # the traceback holds this frame, and `self` holds the error
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        # `concurrent.futures.wait` peeks at errors, and nobody has seen one for that.
+        if self._failed(timeout) and sys._getframe(1).f_globals["__name__"] != Future.__module__:
+            self.runner.ledger.retrieve(self._exception)
+        return self._exception
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        def call(future: Future[Any]) -> None:
+            waiting.callbacks.depth += 1
+            try:
+                fn(future)
+            finally:
+                waiting.callbacks.depth -= 1
+
+        super().add_done_callback(call)
+
+    def as_argument(self) -> Any:
+        """The result, for a later step, whose turn comes only after this one has settled."""
+        if self.cancelled():
+            raise CancelledError(f"{self.step.title}, whose future is an argument, was cancelled")
+        if self._exception is not None:
+            raise InheritedFailureError(self._exception)
+        return self._result
+
+    def _failed(self, timeout: float | None) -> bool:
+        """Wait for the step, and return whether it has an error."""
+        waiting.cancellation_point("Future.result")
+        seconds = math.inf if timeout is None else timeout
+        if not self.done() and not self.runner.wait_until(self.done, "Future.result", seconds):
+            raise DeadlineExceededError(f"{self.step.title} has not finished after {timeout:g} s")
+        if self.cancelled():
+            raise cancelled_error(self.step.title, None)
+        return self._exception is not None
+
+    def _claim(self) -> Request | None:
+        with contextlib.suppress(IndexError):
+            return self._request.pop()
+        return None
+
+    def _settle(self, request: Request) -> None:
+        try:
+            result, error = request.perform()
+        except InheritedFailureError as inherited:
+            self.set_exception(inherited.error)  # the ledger knows of it already
+            return
+        except BaseException as raised:
+            # Its traceback has only our own frames, which hold this future.
+            result, error = None, raised.with_traceback(None)
+        if error is None:
+            self.set_result(result)
+        elif error is self._interrupt:
+            self.set_exception(cancelled_error(self.step.title, type(error).__name__))
+        else:
+            self.runner.ledger.record(error, self)
+            self.set_exception(error)
+
+    def _retire(self, request: Request) -> None:
+        self._interrupt = request.wake = None
+        self.runner.ledger.remove(self)
+        self.runner.sequence.leave(request)
+
+
+class Ledger:
+    """The unfinished futures of one device, and the errors that nobody has retrieved."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()  # guards both fields below
+        self._unfinished: dict[StepFuture, None] = {}  # until its callbacks have run too
+        # By the error's id: the error, its step's title, and whether a join will raise it.
+        self._unseen: dict[int, tuple[BaseException, str, bool]] = {}
+
+    def admit(self, future: StepFuture) -> bool:
+        """Add a future if there is room for it."""
+        with self._lock:
+            limited = self._limit and not future.owed_to_join
+            if limited and sum(not other.done() for other in self._unfinished) >= self._limit:
+                return False
+            self._unfinished[future] = None
+            return True
+
+    def remove(self, future: StepFuture) -> None:
+        """Note that a future has finished."""
+        with self._lock:
+            self._unfinished.pop(future, None)
+
+    def unfinished(self) -> list[StepFuture]:
+        """The unfinished futures, oldest first."""
+        with self._lock:
+            return list(self._unfinished)
+
+    def has_unfinished(self) -> bool:
+        """Whether any future is still to settle."""
+        return any(not future.done() for future in self._unfinished.copy())
+
+    def has_finished(self, future: StepFuture) -> bool:
+        """Whether a future has settled and its callbacks have run."""
+        return future not in self._unfinished
+
+    def record(self, error: BaseException, future: StepFuture) -> None:
+        """Keep an error until somebody retrieves it."""
+        with self._lock:
+            self._unseen[id(error)] = error, future.step.title, future.owed_to_join
+
+    def retrieve(self, error: BaseException | None) -> None:
+        """Note that somebody has been given `error`."""
+        with self._lock:
+            self._unseen.pop(id(error), None)
+
+    def take_best(self, *, closing: bool) -> BaseException | None:
+        """Retrieve all unseen errors, and return the best, with a note that lists the others."""
+        with self._lock:
+            keys = [key for key, (_, _, owed) in self._unseen.items() if closing or not owed]
+            unseen = [self._unseen.pop(key)[:2] for key in keys]
+        if not unseen:
+            return None
+        best = min((error for error, _ in unseen), key=precedence)
+        others = [f"{title}: {report.headline(e)}" for e, title in unseen if e is not best]
+        if others:
+            rest = [f"and {len(others) - _MAX_LISTED} more"] if len(others) > _MAX_LISTED else []
+            lines = ["Other submitted steps failed too:", *others[:_MAX_LISTED], *rest]
+            report.add_note(best, "\n  ".join(lines))
+        return best
+
+    def print_unseen(self) -> None:
+        """The last resort, for a device that is dropped or left open at exit. It takes no lock."""
+        for error, title, _ in self._unseen.copy().values():
+            print_unraisable(error, f"in {title}, which nobody retrieved")
+        self._unseen.clear()
+        if self.has_unfinished():
+            print(
+                "parallel-device: exiting while submitted steps are unfinished. "
+                "Call close() or async_wait() to wait for them.",
+                file=sys.stderr,
+            )

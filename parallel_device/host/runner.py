@@ -1,0 +1,237 @@
+"""Taking steps through a device's sequence: at once, or later on a driver thread."""
+
+import math
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from loguru import logger
+
+from device_thread import DeviceThread
+from device_thread.errors import CancelledError, DeadlineExceededError, FailedPreconditionError
+from device_thread.handshake import Handshake
+from device_thread.thread import SHORT_GRACE
+from parallel_device.host import waiting
+from parallel_device.host.futures import InheritedFailureError, Ledger, StepFuture
+from parallel_device.host.request import Request, deliver
+from parallel_device.host.sequence import StepSequence, closed_error
+from parallel_device.runtime import report
+from parallel_device.runtime.member import this_thread
+from parallel_device.runtime.step import Setting
+
+
+class Runner:
+    """The moving parts of one `ParallelDevice`. It holds no reference to it."""
+
+    def __init__(self, setting: Setting, in_flight_limit: int) -> None:
+        self.setting = setting
+        self.sequence = StepSequence()
+        self.ledger = Ledger(in_flight_limit)
+        self._handshake: Handshake[StepFuture] = Handshake("this ParallelDevice")
+        self._pid = os.getpid()
+        self._driver_lock = threading.Lock()  # guards `_driver`
+        self._driver: DeviceThread | None = None  # performs submitted steps; started when needed
+
+    def require_open(self, call: str) -> None:
+        """Refuse a device that is closed or belongs to another process."""
+        self._require_own_process(call)
+        if self.sequence.closed:
+            raise closed_error(call)
+
+    def require_drivable(self, call: str) -> None:
+        """Refuse a caller that this device's steps would be waiting for."""
+        self._require_own_process(call)
+        member = this_thread.member
+        while member is not None:
+            if member.step.setting is self.setting:
+                raise FailedPreconditionError(
+                    f"{call} was called on a ParallelDevice from its own device code, on "
+                    f"{member.step.topology.labels[member.rank]}, and would wait for itself. "
+                    "Call the function directly, or use a second ParallelDevice."
+                )
+            member = member.step.enclosing
+
+    def run(self, request: Request) -> Any:
+        """Perform a step on the calling thread, and return its result."""
+        __tracebackhide__ = True
+        try:
+            try:
+                outcome = self._take_turn(request)
+            finally:
+                self.sequence.leave(request)
+        except BaseException:
+            self.sequence.leave(request)  # Ctrl-C may have landed in the line above
+            request.step.dispose()
+            raise
+        if isinstance(outcome[1], CancelledError):
+            waiting.cancellation_point(request.call)  # it may have been passed down to us
+        return deliver(outcome)
+
+    def submit(self, request: Request) -> StepFuture:
+        """Queue a step for the driver thread, once there is room."""
+        future = StepFuture(self, request)
+        try:
+            if future.owed_to_join:
+                self._handshake.start(future, partial(waiting.block, call=request.call))
+            self.wait_until(partial(self.ledger.admit, future), request.call)
+            wake = request.wake = partial(self._post, future)
+            self._start_driver(request.call)
+            if self.sequence.enter(request):
+                wake()
+        except BaseException:
+            future.cancel()
+            self._handshake.finish(future)
+            raise
+        return future
+
+    def join(self, seconds: float) -> Any:
+        """Wait for the step of `start_execute`, and return its result."""
+        __tracebackhide__ = True
+        return deliver(self._joined(seconds))
+
+    def wait_until(
+        self, condition: Callable[[], object], call: str, seconds: float = math.inf
+    ) -> bool:
+        """Block until this device's progress makes `condition` true.
+
+        Ctrl-C stops the submitted steps, or a stuck one would hold up every later step.
+        """
+        self.require_drivable(call)
+        try:
+            return self.sequence.changed.wait_until(condition, call, seconds)
+        except KeyboardInterrupt as interrupt:
+            futures = self.ledger.unfinished()
+            for future in reversed(futures):
+                future.interrupt(interrupt)
+            self.sequence.changed.wait_until(lambda: all(f.done() for f in futures), None)
+            raise
+
+    def async_wait(self, seconds: float) -> None:
+        """Wait for the steps submitted so far, and raise the best unseen error."""
+        __tracebackhide__ = True
+        self._begin_blocking("async_wait")
+        if not self.wait_until(self._all_finished(), "async_wait", seconds):
+            raise DeadlineExceededError(
+                f"{len(self.ledger.unfinished())} submitted step(s) are unfinished after "
+                f"{seconds:g} s. They go on, and async_wait can be called again."
+            )
+        deliver([None, self.ledger.take_best(closing=False)])
+
+    def close(self, because: BaseException | None = None) -> None:
+        """Wait for all steps and end the threads. Given an exception, cancel the steps first."""
+        __tracebackhide__ = True
+        if os.getpid() != self._pid:
+            return
+        self.require_drivable("close")
+        waiting.require_may_block("close")
+        self.sequence.close()
+        self._handshake.close()
+        if because is not None:
+            self._abort(because)
+            return
+        try:
+            self.wait_until(self.sequence.is_empty, "close")
+        except BaseException as interrupt:
+            self._abort(interrupt)
+            raise
+        self._end_threads()
+        deliver([None, self.ledger.take_best(closing=True)])
+
+    def finalize(self) -> None:
+        """Signal shutdown, for the collector and for exit. It takes no lock and never waits."""
+        if os.getpid() == self._pid:
+            self.ledger.print_unseen()
+            if not self.ledger.has_unfinished():
+                self.setting.backend.signal_close()
+                self._driver = None
+
+    def _take_turn(self, request: Request) -> list[Any]:
+        self._begin_blocking(request.call)
+        step = request.step
+        if not self.sequence.enter(request):
+            token = step.cancellation.register(self.sequence.changed.notify)
+            try:
+                self.wait_until(
+                    lambda: step.stopped or self.sequence.has_turn(request), request.call
+                )
+            finally:
+                step.cancellation.try_deregister(token)
+        try:
+            return list(request.perform())
+        except InheritedFailureError as inherited:
+            self.ledger.retrieve(inherited.error)
+            return [None, inherited.error]
+
+    def _joined(self, seconds: float) -> list[Any]:
+        self._begin_blocking("join")
+        future = self._handshake.started()
+        try:
+            finished = self.wait_until(future.done, "join", seconds)
+        except BaseException:
+            self._handshake.finish(future)  # whatever ended the wait has stopped the step too
+            raise
+        if not finished:
+            raise DeadlineExceededError(
+                f"{future.step.title} is still running after {seconds:g} s. "
+                "Call join() again to go on waiting."
+            )
+        if not self._handshake.finish(future):
+            raise self._handshake.nothing_to_join()
+        error = future.exception()
+        return [future.result() if error is None else None, error]
+
+    def _begin_blocking(self, call: str) -> None:
+        self.require_drivable(call)
+        waiting.require_may_block(call)
+        waiting.cancellation_point(call)
+
+    def _all_finished(self) -> Callable[[], bool]:
+        """The condition that the futures that are unfinished now have finished."""
+        left = self.ledger.unfinished()
+
+        def condition() -> bool:
+            while left and self.ledger.has_finished(left[-1]):
+                left.pop()
+            return not left
+
+        return condition
+
+    def _abort(self, because: BaseException) -> None:
+        for future in reversed(self.ledger.unfinished()):
+            future.cancel()
+        for request in self.sequence.requests():
+            request.step.stop(patience=None if isinstance(because, Exception) else SHORT_GRACE)
+        self.sequence.changed.wait_until(self.sequence.is_empty, None)
+        self._end_threads()
+        unseen = self.ledger.take_best(closing=True)
+        if unseen is not None and unseen is not because and not isinstance(unseen, CancelledError):
+            report.add_note(because, f"A submitted step had failed too: {report.headline(unseen)}")
+
+    def _end_threads(self) -> None:
+        self.setting.backend.close()
+        with self._driver_lock:
+            driver, self._driver = self._driver, None
+        if driver is not None:
+            driver.close()
+        logger.debug("closed {} devices", self.setting.topology.size)
+
+    def _start_driver(self, call: str) -> None:
+        with self._driver_lock:
+            # Checked under the lock, so that no driver starts after `_end_threads` has looked.
+            self.require_open(call)
+            if self._driver is None:
+                self._driver = DeviceThread("parallel-device driver")
+
+    def _post(self, future: StepFuture) -> None:
+        with self._driver_lock:
+            if self._driver is not None:  # otherwise this is a late repeat of an earlier wake-up
+                self._driver.post(future.run)
+
+    def _require_own_process(self, call: str) -> None:
+        if os.getpid() != self._pid:
+            raise FailedPreconditionError(
+                f"{call} was called on a ParallelDevice that was made before a fork, and threads "
+                "do not survive one. Make a new ParallelDevice in this process."
+            )

@@ -1,0 +1,167 @@
+"""One array on each device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from device_thread.errors import InvalidArgumentError
+from parallel_device.rules.trees import Array, PerDevice, UnfitLeafError
+from parallel_device.runtime.member import this_thread
+
+if TYPE_CHECKING:
+    from parallel_device.host.device import ParallelDevice
+
+_SHOWN_DEVICES = 8
+_SHOWN_CHARACTERS = 72  # of one component
+_HOW_TO_READ = "Use device.unpack(t) for the components, or device.concatenate(t) to join them."
+
+
+class ParallelTensor(PerDevice):
+    """An immutable tuple of read-only components with one dtype, one on each device.
+
+    Make one with a device's `split`, `replicate`, `pack` or `execute`.
+
+    >>> import parallel_device as pdev
+    >>> with pdev.ParallelDevice(2) as device:
+    ...     device.split(np.arange(3))
+    ParallelTensor({CPU:0: [0 1], CPU:1: [2]}, shape=(None,), dtype=int64)
+    """
+
+    __slots__ = ("__weakref__", "_components", "_device")
+    _components: tuple[Any, ...]
+    _device: ParallelDevice
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("Make a ParallelTensor with device.pack, device.split or device.replicate.")
+
+    @property
+    def components(self) -> tuple[Any, ...]:
+        """The arrays by rank. A component may also be a tensor of another device."""
+        return self._components
+
+    @property
+    def device(self) -> ParallelDevice:
+        """The device that it lives on."""
+        return self._device
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of every component."""
+        dtype: np.dtype[Any] = self._components[0].dtype
+        return dtype
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """The components' shape, with `None` where lengths differ. In device code, its own."""
+        rank = self._local_rank()
+        parts = self._components if rank is None else [self._components[rank]]
+        shapes = [part.shape for part in parts]
+        if len(set(map(len, shapes))) > 1:
+            table = self._device._topology.table((r, (str(s),)) for r, s in enumerate(shapes))
+            raise InvalidArgumentError(
+                f"the tensor has no shape, because its components differ in their number of axes\n"
+                f"{table}\nLook at the shape of each of t.components."
+            )
+        return tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._only("np.asarray(t)"), dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(self._only("bool(t)"))
+
+    def __len__(self) -> int:
+        return len(self._in_device_code("len(t)"))
+
+    def __iter__(self) -> Any:
+        return iter(self._in_device_code("iteration"))
+
+    def __copy__(self) -> ParallelTensor:
+        return self
+
+    def __deepcopy__(self, memo: object) -> ParallelTensor:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"A ParallelTensor is tied to its device, and cannot be pickled. {_HOW_TO_READ}"
+        )
+
+    def __repr__(self) -> str:
+        labels = self._device._topology.labels
+        count = len(labels)
+        ranks = range(count) if count <= _SHOWN_DEVICES else (0, 1, 2, count - 1)
+        parts = [f"{labels[rank]}: {_brief(self._components[rank])}" for rank in ranks]
+        if count > _SHOWN_DEVICES:
+            parts.insert(-1, f"... {count - len(ranks)} more")
+        body = ", ".join(parts)
+        if len(body) > _SHOWN_CHARACTERS:
+            body = "\n  " + ",\n  ".join(parts) + "\n"
+        try:
+            shape = f" shape={self.shape},"
+        except InvalidArgumentError:
+            shape = ""
+        return f"ParallelTensor({{{body}}},{shape} dtype={self.dtype})"
+
+    def _local_rank(self) -> int | None:
+        """The rank whose code is running, if it is code of this tensor's device."""
+        member = this_thread.member
+        while member is not None and member.step.topology is not self._device._topology:
+            member = member.step.enclosing
+        return None if member is None else member.rank
+
+    def _here(self) -> Any:
+        rank = self._local_rank()
+        if rank is None:
+            raise UnfitLeafError(
+                f"is a tensor of another ParallelDevice, {self._device!r}. "
+                "Take it off that device with its unpack or concatenate first."
+            )
+        return self._components[rank]
+
+    def _only(self, use: str) -> Any:
+        """The one component that `use` can mean."""
+        if len(self._components) == 1:
+            return self._components[0]
+        return self._in_device_code(use)
+
+    def _in_device_code(self, use: str) -> Any:
+        rank = self._local_rank()
+        if rank is None:
+            raise AmbiguousTensorError(
+                f"{use} is ambiguous for a ParallelTensor, which has a component on each of "
+                f"{len(self._components)} device(s). {_HOW_TO_READ}"
+            )
+        return self._components[rank]
+
+
+class AmbiguousTensorError(InvalidArgumentError, TypeError):
+    """A tensor was used as one array. It is the `TypeError` that `len` and `iter` promise, too."""
+
+
+def make_tensor(device: ParallelDevice, components: Sequence[Any]) -> ParallelTensor:
+    """A tensor of components that are known to be read-only and of one dtype."""
+    tensor = object.__new__(ParallelTensor)
+    tensor._device = device
+    tensor._components = tuple(components)
+    return tensor
+
+
+def localized(value: Any) -> Any:
+    """In device code, a captured tensor's component. Anything else is returned as it is."""
+    while type(value) is ParallelTensor and (rank := value._local_rank()) is not None:
+        value = value._components[rank]
+    return value
+
+
+def _brief(component: Any) -> str:
+    if isinstance(component, ParallelTensor):
+        text = repr(component)
+    else:
+        edge = 3 if component.ndim < 2 else 2 if component.ndim < 4 else 1
+        text = np.array2string(component, threshold=8, edgeitems=edge, precision=4)
+    text = " ".join(text.split())
+    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 4] + " ..."

@@ -1,0 +1,1 @@
+"""One step across devices: rendezvous, mailboxes, diagnosis, and the threads that run it."""

@@ -1,0 +1,195 @@
+"""One device's part in one step, and the calls that it makes."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from device_thread.errors import Cancelled, FailedPreconditionError, precedence
+from device_thread.gate import Gate
+from parallel_device.rules.rule import Rule, spell
+from parallel_device.runtime import sites
+
+if TYPE_CHECKING:
+    from parallel_device.runtime.step import Step
+
+Task: TypeAlias = tuple[Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+"""What one device runs: context variables, function, args and kwargs."""
+
+RECENT_CALLS = 16
+
+
+class _ThreadState(threading.local):
+    # Not a context variable: a thread that device code starts is no device.
+    member: Member | None = None
+
+
+this_thread = _ThreadState()
+
+
+def current_member(call: str) -> Member:
+    """The device on which the library function `call` was called."""
+    member = this_thread.member
+    if member is None:
+        raise FailedPreconditionError(
+            f"{call} works only in device code, on the device's own thread. "
+            "Call it inside a function that you pass to device.execute."
+        )
+    if member.abandoned:
+        raise Cancelled
+    return member
+
+
+class Member:
+    """A device within a step. Its own thread owns the fields, except where a comment says."""
+
+    __slots__ = (
+        "abandoned",
+        "alone",
+        "cancelled_in",
+        "caught",
+        "error",
+        "error_rank",
+        "finished",
+        "gate",
+        "generators",
+        "rank",
+        "recent",
+        "result",
+        "stack",
+        "step",
+        "task",
+        "thread_id",
+        "verdict",
+    )
+
+    def __init__(self, step: Step, rank: int, task: Task) -> None:
+        self.step = step
+        self.rank = rank
+        self.task: Task | None = task
+        self.gate = Gate()
+        self.thread_id: int | None = None
+        self.result: Any = None
+        self.recent: deque[Call] = deque(maxlen=RECENT_CALLS)
+        self.cancelled_in: Call | None = None  # where it first received `Cancelled`
+        self.alone: str | None = None  # what it is inside of, if that must not talk to siblings
+        self.generators: dict[str | None, Any] = {}
+        self.caught = False  # device code swallowed `error`
+        # Set by whoever ends this member's wait, before waking it: what the wait must raise.
+        self.verdict: BaseException | None = None
+        # Written under the step's lock:
+        self.error: BaseException | None = None
+        self.error_rank = 0
+        self.finished = False
+        self.abandoned = False
+        self.stack: tuple[sites.Site, ...] | None = None  # where it was when time ran out
+
+    def run(self, setup: Callable[[], object] | None = None) -> None:
+        """Run the task on the calling thread, which is this device's."""
+        self.thread_id = threading.get_ident()
+        this_thread.member = self
+        try:
+            self._run_task(setup)
+            self.caught = self.error is not None
+        except BaseException as error:
+            self.caught = self.error is not None and self.error is not error
+            self.fail(sites.trimmed(error))
+        this_thread.member = None
+        self.step.finish(self)
+
+    def _run_task(self, setup: Callable[[], object] | None) -> None:
+        # A frame of its own, so that the arguments are dropped before the host is told.
+        __tracebackhide__ = True
+        task, self.task = self.task, None
+        if task is None:  # abandoned before it began
+            return
+        if setup is not None:
+            self.alone = "an initializer"
+            setup()
+            self.alone = None
+        context, fn, args, kwargs = task
+        self.result = context.run(fn, *args, **kwargs)
+
+    def fail(self, error: BaseException) -> None:
+        """Stop the step because of `error`, and keep it unless this device has a better one."""
+        if isinstance(error, Cancelled):
+            self.cancelled_in = self.cancelled_in or Call.none(sites.raised_at(error))
+        else:
+            rank = precedence(error, after_cancelled=self.cancelled_in is not None)
+            with self.step.lock:
+                if not self.abandoned and (self.error is None or rank < self.error_rank):
+                    self.caught = self.caught and self.error is None
+                    self.error, self.error_rank = error, rank
+        self.step.stop()
+
+    def park(self) -> None:
+        """Wait to be woken, and raise the verdict if there is one."""
+        self.step.backend.park(self)
+        self.raise_verdict()
+
+    def raise_verdict(self) -> None:
+        """Raise what was decided for this member while it waited, if anything."""
+        if self.verdict is not None:
+            try:
+                raise self.verdict
+            finally:
+                self.verdict = None
+
+    def require_company(self, call: str) -> None:
+        """Refuse a collective or message call where siblings cannot be counted on."""
+        if self.alone is not None:
+            raise FailedPreconditionError(
+                f"{call} cannot be called inside {self.alone}, which devices do not run together. "
+                "Call it in a function that you pass to device.execute."
+            )
+
+
+class Call:
+    """One library call in device code, as a context manager. An error in it fails the step.
+
+    It outlives the call as a record, so it holds none of the data.
+    """
+
+    __slots__ = ("member", "name", "options", "rule", "site")
+
+    def __init__(self, name: str, **options: Any) -> None:
+        self.member = member = current_member(name)
+        self.name = name
+        self.options = options
+        self.rule: Rule | None = None
+        # `execute(pdev.all_reduce, t)` has no line on the device, so the host's stands in.
+        self.site = sites.caller(2) or member.step.origin
+
+    @classmethod
+    def none(cls, site: sites.Site | None) -> Self:
+        """A stand-in for where device code raised `Cancelled` by itself."""
+        call = cls.__new__(cls)
+        call.name, call.options, call.rule, call.site = "its own code", {}, None, site
+        return call
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None:
+            member = self.member
+            if isinstance(error, Cancelled) and member.cancelled_in is None:
+                member.cancelled_in = self
+            member.fail(error)
+
+    def checkpoint(self) -> None:
+        """The cancellation point. It comes after the checks, so that bad arguments are reported."""
+        if self.member.step.stopped:
+            raise Cancelled
+
+    def __str__(self) -> str:
+        return spell(self.name, (self.rule.options() if self.rule else {}) | self.options)

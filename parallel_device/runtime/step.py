@@ -1,0 +1,222 @@
+"""One call of one function on all devices: who still runs, who waits, and when to stop."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence, Set
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from device_thread.cancellation import CancellationManager
+from device_thread.errors import Cancelled, DeadlineExceededError, Precedence, precedence
+from device_thread.gate import Gate
+from device_thread.thread import SHORT_GRACE
+from parallel_device.runtime import diagnosis, sites
+from parallel_device.runtime.backend import Backend
+from parallel_device.runtime.member import Member, Task
+from parallel_device.runtime.topology import Topology
+
+if TYPE_CHECKING:
+    from parallel_device.runtime.mailbox import Mailboxes
+    from parallel_device.runtime.rendezvous import Meeting
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all steps of one `ParallelDevice` share."""
+
+    topology: Topology
+    backend: Backend
+    seed: int
+    grace: float
+
+
+class Wait(ABC):
+    """Something that only a sibling can bring about. Its methods run under the step's lock."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def awaited(self) -> Collection[int]:
+        """The ranks that it is waiting for."""
+
+    @abstractmethod
+    def is_hopeless(self, returned: Set[int]) -> bool:
+        """Whether it can never end, now that these ranks have returned."""
+
+    def check(self) -> None:  # noqa: B027 (most waits have nothing to check)
+        """Raise the `MismatchError` that explains a hopeless wait better than a deadlock does."""
+
+
+class Step:
+    """The state that the devices of one step share."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        timeout: float,
+        cancellation: CancellationManager | None,
+        enclosing: Member | None,
+    ) -> None:
+        self.setting = setting
+        self.topology = setting.topology
+        self.backend = setting.backend
+        self.timeout = timeout
+        self.enclosing = enclosing  # the device whose code started this step, if any
+        self.origin = sites.caller(2)
+        self.id: int | None = None  # set before it begins; the library's own steps have none
+        self.members: list[Member] = []
+        self.changed = Gate()  # opens for whoever waits for the step, when it stops or is over
+
+        self.lock = threading.Lock()  # guards every field below; flags are also read without it
+        self.stopped = False
+        self.over = False  # every member has finished or been abandoned
+        self.give_up_at = math.inf  # on the real clock
+        self.errors: list[tuple[Precedence, BaseException]] = []  # that belong to no one device
+        self.unfinished = setting.topology.size
+        self.returned: set[int] = set()
+        self.blocked: dict[int, Wait] = {}  # whoever removes a rank owes it the wake-up
+        self.sleeping: set[int] = set()  # likewise; these count as running
+        self.meetings: dict[str, Meeting] = {}
+        self.mailboxes: Mailboxes | None = None
+
+        self.cancellation = CancellationManager(cancellation)
+        self._token = self.cancellation.register(self.stop)
+        self._link = None
+        if enclosing is not None:
+            self._link = enclosing.step.cancellation.register(self.stop)
+        if self._token is None or (enclosing is not None and self._link is None):
+            self.stop()
+
+    @property
+    def title(self) -> str:
+        """What messages call this step."""
+        return "the step" if self.id is None else f"step {self.id}"
+
+    def assign(self, tasks: Sequence[Task]) -> None:
+        """Give each device its task."""
+        self.members = [Member(self, rank, task) for rank, task in enumerate(tasks)]
+
+    def block(self, member: Member, wait: Wait) -> None:
+        """Under the lock, note that `member` is about to park until `wait` ends."""
+        if self.stopped:
+            raise Cancelled
+        self.blocked[member.rank] = wait
+        if len(self.blocked) == self.unfinished or wait.is_hopeless(self.returned):
+            self._end_hopeless_waits()
+
+    def finish(self, member: Member) -> None:
+        """Note that a member has returned or raised."""
+        with self.lock:
+            if self.over:
+                return
+            member.finished = True
+            self.unfinished -= 1
+            if not self.stopped:
+                self.returned.add(member.rank)
+                unread = self.mailboxes and self.mailboxes.unread_by(member.rank)
+                if unread:
+                    self.errors.append((precedence(unread), unread))
+                    self._halt(self.setting.grace)
+                elif self.blocked:
+                    self._end_hopeless_waits()
+            if not self.unfinished:
+                self.over = True
+                self.changed.open()
+                return
+        if self.stopped:
+            self.cancellation.start_cancel()
+
+    def stop(
+        self,
+        error: BaseException | None = None,
+        *,
+        rank: Precedence | None = None,
+        patience: float | None = None,
+    ) -> None:
+        """Cancel every device. Those that still run after `patience` seconds are abandoned."""
+        with self.lock:
+            if self.over and rank is not Precedence.INTERRUPT:
+                return
+            if error is not None:
+                self.errors.append((precedence(error) if rank is None else rank, error))
+            self._halt(self.setting.grace if patience is None else patience)
+        self.cancellation.start_cancel()
+
+    def interrupt(self, error: BaseException, patience: float = SHORT_GRACE) -> None:
+        """Stop because `error`, such as Ctrl-C, was raised in the host."""
+        self._note_stacks()
+        self.stop(error, rank=Precedence.INTERRUPT, patience=patience)
+
+    def expire(self) -> None:
+        """Stop because the timeout has run out."""
+        late = self._note_stacks()
+        error = DeadlineExceededError(
+            f"{self.title} did not finish within timeout={self.timeout:g} s. "
+            f"Still running: {self.topology.listing(late)}"
+        )
+        self.stop(error, patience=SHORT_GRACE)
+
+    def abandon(self) -> list[int]:
+        """Give up on the members that still run, and return their ranks."""
+        self._note_stacks()
+        with self.lock:
+            left = [member for member in self.members if not member.finished]
+            for member in left:
+                member.abandoned = True
+            self.over = True
+        return [member.rank for member in left]
+
+    def dispose(self) -> None:
+        """Let go of all data, and break every cycle, so that nothing waits for the collector."""
+        self.cancellation.try_deregister(self._token)
+        if self.enclosing is not None:
+            self.enclosing.step.cancellation.try_deregister(self._link)
+        for member in self.members:
+            member.task = member.result = member.error = member.cancelled_in = None
+            member.recent.clear()
+        with self.lock:
+            # What may hold users' objects is dropped after the lock.
+            dropped = self.errors, self.meetings, self.mailboxes
+            self.members, self.errors, self.meetings, self.mailboxes = [], [], {}, None
+        del dropped
+
+    def _halt(self, patience: float) -> None:
+        # Ctrl-C may cut this short on the host, which then calls it again. A second wake-up does
+        # no harm, because nobody parks in a stopped step.
+        self.stopped = True
+        self.give_up_at = min(self.give_up_at, time.monotonic() + patience)
+        for rank in (*self.blocked, *self.sleeping):
+            self.members[rank].verdict = Cancelled()
+            self.backend.unpark(self.members[rank])
+        self.blocked.clear()
+        self.sleeping.clear()
+        self.changed.open()
+
+    def _end_hopeless_waits(self) -> None:
+        stuck = self.blocked
+        if len(stuck) < self.unfinished:
+            stuck = {rank: wait for rank, wait in stuck.items() if wait.is_hopeless(self.returned)}
+        if stuck:
+            kind, text = diagnosis.explain_stuck(self, stuck)
+            # Each raises it from its own call, so that the traceback shows the user's line.
+            for rank in list(stuck):
+                del self.blocked[rank]
+                self.members[rank].verdict = kind(text)
+                self.backend.unpark(self.members[rank])
+            self._halt(self.setting.grace)
+
+    def _note_stacks(self) -> list[int]:
+        """Record where the running members are, and return their ranks."""
+        frames = sys._current_frames()
+        # This frame is among them, and would make a cycle with its own variable.
+        del frames[threading.get_ident()]
+        with self.lock:
+            late = [m for m in self.members if not m.finished and m.rank not in self.blocked]
+            for member in late:
+                member.stack = sites.stack(frames.get(member.thread_id or 0))
+        return [member.rank for member in late]

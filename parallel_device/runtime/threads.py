@@ -1,0 +1,111 @@
+"""The backend that gives each device a real thread."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from functools import partial
+
+from loguru import logger
+
+from device_thread import DeviceThread, UnavailableError
+from parallel_device.runtime import blas
+from parallel_device.runtime.backend import Backend
+from parallel_device.runtime.member import Member
+from parallel_device.runtime.step import Step
+from parallel_device.runtime.topology import Topology, available_cores
+
+
+class ThreadBackend(Backend):
+    """One `DeviceThread` a device. The fields belong to whoever has the device's turn."""
+
+    def __init__(
+        self, topology: Topology, blas_threads: int | None, initializer: Callable[[], object] | None
+    ) -> None:
+        self.crew_size = available_cores()
+        self._names = topology.names
+        self._initializer = initializer
+        self._threads: dict[int, DeviceThread] = {}  # by rank; an abandoned thread leaves a gap
+        self._initialized: set[DeviceThread] = set()  # each adds itself, in one step
+        try:
+            if blas_threads is not None:
+                blas.limit.request(self, blas_threads)
+            self._fill_gaps()
+        except BaseException:
+            self.close()
+            raise
+
+    def launch(self, step: Step) -> None:
+        if len(self._threads) < len(self._names):
+            self._fill_gaps()
+        for member in step.members:
+            thread = self._threads[member.rank]
+            if self._initializer is None or thread in self._initialized:
+                thread.post(member.run)
+            else:
+                thread.post(partial(member.run, partial(self._initialize, thread)))
+
+    def wait(self, step: Step) -> None:
+        deadline = time.monotonic() + step.timeout
+        while not step.over:
+            now = time.monotonic()
+            if now >= step.give_up_at:
+                step.abandon()
+            elif now >= deadline:
+                deadline = float("inf")
+                step.expire()
+            else:
+                step.changed.wait(min(deadline, step.give_up_at) - now)
+        if step.stopped:
+            self._retire_abandoned(step)
+
+    def park(self, member: Member) -> None:
+        member.gate.park()
+
+    def park_for(self, member: Member, seconds: float) -> bool:
+        return member.gate.wait(seconds)
+
+    def unpark(self, member: Member) -> None:
+        member.gate.open()
+
+    def now(self, member: Member) -> float:
+        return time.monotonic()
+
+    def close(self) -> None:
+        threads = list(self._threads.values())
+        self._threads.clear()
+        self._initialized.clear()
+        try:
+            for thread in threads:
+                thread.close()
+        finally:
+            blas.limit.release(self)
+
+    def signal_close(self) -> None:
+        # Dropping a `DeviceThread` ends it. The BLAS limit needs a lock, so a worker releases it.
+        for thread in list(self._threads.values())[:1]:
+            thread.post(partial(blas.limit.release, self))
+        self._threads.clear()
+        self._initialized.clear()
+
+    def _fill_gaps(self) -> None:
+        for rank, name in enumerate(self._names):
+            if rank not in self._threads:
+                thread = DeviceThread(name)
+                thread.post(blas.limit.apply_to_this_thread)
+                self._threads[rank] = thread
+
+    def _retire_abandoned(self, step: Step) -> None:
+        for member in step.members:
+            thread = self._threads.pop(member.rank, None) if member.abandoned else None
+            if thread is not None:
+                logger.warning("abandoned the thread of {} in {}", thread.name, step.title)
+                self._initialized.discard(thread)
+                thread.close(timeout=0)
+        # Failing to replace one must not mask the step's error. The next launch tries again.
+        with contextlib.suppress(UnavailableError):
+            self._fill_gaps()
+
+    def _initialize(self, thread: DeviceThread) -> None:
+        if self._initializer is not None:
+            self._initializer()
+        self._initialized.add(thread)

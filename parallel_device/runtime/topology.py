@@ -1,0 +1,136 @@
+"""Which devices there are, what they are called, and how messages list them."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError
+from parallel_device.rules.mesh import Mesh
+
+Devices: TypeAlias = int | Sequence[str] | Mapping[str, int] | None
+"""A count, a list of names, a mesh, or `None` for one device a core."""
+
+MAX_DEVICES = 4096
+MAX_AXES = 16
+_MAX_RUNS = 8  # of consecutive devices, named in one list
+_MAX_ROWS = 12  # in one table
+
+_NAME = re.compile(
+    r"(?P<task>(/job:[a-z][a-z0-9_-]{0,63})?(/replica:\d{1,9})?(/task:\d{1,9})?)"
+    r"(^|/)(device:)?(?P<kind>[a-z][a-z0-9_]{0,31}):(?P<index>\d{1,9})",
+    re.ASCII,
+)
+
+
+class DeviceName(NamedTuple):
+    """A parsed name. `task` is all that comes before the device, and may be empty."""
+
+    task: str
+    kind: str
+    number: int
+
+    @classmethod
+    def parse(cls, text: object) -> "DeviceName":
+        """Read `CPU:1` or `/job:j/replica:0/task:1/device:CPU:1`, in any letter case."""
+        match = _NAME.fullmatch(text.strip().lower()) if isinstance(text, str) else None
+        if match is None or match["kind"] in ("job", "replica", "task", "device"):
+            raise InvalidArgumentError(
+                f"devices has {checks.shown(text)}, which is not a device name. "
+                "Write 'CPU:1' or '/job:worker/replica:0/task:0/device:CPU:1'."
+            )
+        return cls(match["task"], match["kind"].upper(), int(match["index"]))
+
+    def __str__(self) -> str:
+        return f"{self.task}{'/device:' if self.task else ''}{self.kind}:{self.number}"
+
+
+class Topology:
+    """The devices of one `ParallelDevice`, which its identity stands for. Immutable."""
+
+    def __init__(self, devices: Devices) -> None:
+        axes, self.parsed = _read(available_cores() if devices is None else devices)
+        self.mesh = Mesh(axes)
+        self.size = self.mesh.size
+        self.names = tuple(map(str, self.parsed))
+        one_task = len({name.task for name in self.parsed}) == 1
+        short = [str(name._replace(task="") if one_task else name) for name in self.parsed]
+        uses = Counter(short)
+        self.labels = tuple(
+            label if uses[label] == 1 else f"{label} (rank {rank})"
+            for rank, label in enumerate(short)
+        )
+
+    def listing(self, ranks: Iterable[int]) -> str:
+        """Name devices in little room: `CPU:0, CPU:2-7`."""
+        runs: list[list[int]] = []
+        for rank in sorted(ranks):
+            if runs and self._follows(runs[-1][-1], rank):
+                runs[-1].append(rank)
+            else:
+                runs.append([rank])
+        text = ", ".join(
+            self.labels[run[0]] + (f"-{self.parsed[run[-1]].number}" if len(run) > 1 else "")
+            for run in runs[:_MAX_RUNS]
+        )
+        rest = sum(map(len, runs[_MAX_RUNS:]))
+        return f"{text} and {rest} more" if rest else text
+
+    def table(self, rows: Iterable[tuple[int, tuple[str, ...]]]) -> str:
+        """Indented columns from (rank, cells). Devices that agree share a line."""
+        alike: dict[tuple[str, ...], list[int]] = {}
+        for rank, cells in rows:
+            alike.setdefault(cells, []).append(rank)
+        # Where not all lines fit, the odd ones out are the ones worth seeing.
+        by_rarity = sorted(alike, key=lambda cells: len(alike[cells]))
+        hidden = set(by_rarity[_MAX_ROWS - 1 : -1])
+        lines = [(self.listing(alike[cells]), *cells) for cells in alike if cells not in hidden]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        text = ["  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        if hidden:
+            text.append(f"  and {sum(len(alike[cells]) for cells in hidden)} more devices")
+        return "\n".join(text)
+
+    def _follows(self, before: int, rank: int) -> bool:
+        name = self.parsed[before]
+        repeated = self.labels[before].endswith(")") or self.labels[rank].endswith(")")
+        return not repeated and self.parsed[rank] == name._replace(number=name.number + 1)
+
+
+def available_cores() -> int:
+    """The cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _read(devices: Any) -> tuple[dict[str, int], list[DeviceName]]:
+    if isinstance(devices, list | tuple):
+        return {"device": _count(len(devices))}, [DeviceName.parse(name) for name in devices]
+    if isinstance(devices, Mapping):
+        if not 0 < len(devices) <= MAX_AXES or not all(isinstance(a, str) and a for a in devices):
+            raise InvalidArgumentError(
+                f"devices={checks.shown(devices)} is not a mesh. Give 1 to {MAX_AXES} named "
+                "axes with their sizes, as in {'dp': 2, 'tp': 2}."
+            )
+        axes = {a: checks.integer(n, f"devices[{a!r}]", least=1) for a, n in devices.items()}
+    elif hasattr(devices, "__index__") and not isinstance(devices, bool):
+        axes = {"device": checks.integer(devices, "devices")}
+    else:
+        raise InvalidArgumentError(
+            "devices must be a count such as 4, a list of names such as ['CPU:0', 'CPU:1'] or a "
+            f"mesh such as {{'dp': 2, 'tp': 2}}, not {checks.shown(devices)}"
+        )
+    count = _count(math.prod(axes.values()))
+    return axes, [DeviceName("", "CPU", number) for number in range(count)]
+
+
+def _count(count: int) -> int:
+    if not 1 <= count <= MAX_DEVICES:
+        raise InvalidArgumentError(
+            f"devices asks for {count} devices. There must be from 1 to {MAX_DEVICES}."
+        )
+    return count

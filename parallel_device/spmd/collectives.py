@@ -1,0 +1,192 @@
+"""The collectives. Each checks its options, picks its rule, and meets its group.
+
+All take trees of arrays and Python scalars. `over` picks the group, and `label` is a name on
+which the members must agree. Results are read-only, and may be shared between devices.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError
+from parallel_device.rules import assertions, folding, movements, reductions
+from parallel_device.rules.mesh import Over
+from parallel_device.rules.trees import Array, PerDevice
+from parallel_device.spmd.group_call import GroupCall
+
+
+def all_reduce(
+    x: Any,
+    op: str = "sum",
+    *,
+    weight: float | None = None,
+    out: Any = None,
+    over: Over = None,
+    label: str | None = None,
+) -> Any:
+    """Give every member the "sum", "prod", "min", "max" or "mean" of all members' `x`.
+
+    `weight` weights a mean, and weight 0 drops this device, even its NaNs. `out` is a writable
+    tree like `x`, or `x` itself, that receives the result in place of a shared read-only one.
+
+    >>> import parallel_device as pdev
+    >>> def mean(rows):
+    ...     return pdev.all_reduce(rows.mean(), "mean", weight=len(rows))
+    >>> with pdev.ParallelDevice(2) as device:
+    ...     device.collect(mean, device.split(np.array([1.0, 2.0, 6.0])))
+    [np.float64(3.0), np.float64(3.0)]
+    """
+    with GroupCall("all_reduce", over=over, label=label) as call:
+        offer = call.offer(reductions.AllReduce(folding.operator(op)), x)
+        if weight is not None:
+            offer.own = _checked_weight(weight, op)
+        if out is not None:
+            offer.out = reductions.checked_out(out, op, offer.leaves, offer.structure)
+        return call.meet(offer)
+
+
+def reduce(
+    x: Any, op: str = "sum", *, root: int = 0, over: Over = None, label: str | None = None
+) -> Any:
+    """As `all_reduce`, but only the member `root` gets the total. The others get `None`."""
+    with GroupCall("reduce", over=over, label=label) as call:
+        rule = reductions.Reduce(folding.operator(op), call.group.position(root, "root"))
+        return call.run(rule, x)
+
+
+def scan(x: Any, op: str = "sum", *, over: Over = None, label: str | None = None) -> Any:
+    """Give each member the total of its own `x` and that of the members before it.
+
+    >>> import parallel_device as pdev
+    >>> with pdev.ParallelDevice(4) as device:
+    ...     device.collect(lambda: pdev.scan(pdev.rank() + 1))
+    [1, 3, 6, 10]
+    """
+    with GroupCall("scan", over=over, label=label) as call:
+        return call.run(reductions.Scan(folding.operator(op)), x)
+
+
+def reduce_scatter(
+    x: Any, op: str = "sum", *, axis: int = 0, over: Over = None, label: str | None = None
+) -> Any:
+    """Give each member its shard of the total, as `np.array_split` cuts it along `axis`."""
+    with GroupCall("reduce_scatter", over=over, label=label) as call:
+        rule = reductions.ReduceScatter(folding.operator(op), checks.integer(axis, "axis"))
+        return call.run(rule, x)
+
+
+def broadcast(x: Any, *, root: int = 0, over: Over = None, label: str | None = None) -> Any:
+    """Give every member the `x` of the member `root`. The others' `x` is ignored."""
+    with GroupCall("broadcast", over=over, label=label) as call:
+        return call.run(movements.Broadcast(call.group.position(root, "root")), x)
+
+
+def scatter(
+    x: Any, *, root: int = 0, axis: int = 0, over: Over = None, label: str | None = None
+) -> Any:
+    """Give each member its shard of the root's `x`, as `np.array_split` cuts it along `axis`."""
+    with GroupCall("scatter", over=over, label=label) as call:
+        rule = movements.Scatter(call.group.position(root, "root"), checks.integer(axis, "axis"))
+        return call.run(rule, x)
+
+
+def all_gather(x: Any, *, axis: int = 0, over: Over = None, label: str | None = None) -> Any:
+    """Give every member the concatenation of all `x`. Lengths may differ; scalars are stacked.
+
+    >>> import parallel_device as pdev
+    >>> with pdev.ParallelDevice(3) as device:
+    ...     device.collect(lambda: pdev.all_gather(np.full(pdev.rank(), pdev.rank())))[0]
+    array([1, 2, 2])
+    """
+    with GroupCall("all_gather", over=over, label=label) as call:
+        return call.run(movements.AllGather(checks.integer(axis, "axis")), x)
+
+
+def gather(
+    x: Any, *, root: int = 0, axis: int = 0, over: Over = None, label: str | None = None
+) -> Any:
+    """As `all_gather`, but only the member `root` gets the result. The others get `None`."""
+    with GroupCall("gather", over=over, label=label) as call:
+        rule = movements.Gather(checks.integer(axis, "axis"), call.group.position(root, "root"))
+        return call.run(rule, x)
+
+
+def all_to_all(
+    x: Any,
+    *,
+    split_axis: int = 0,
+    concat_axis: int = 0,
+    counts: Sequence[int] | Array | None = None,
+    over: Over = None,
+    label: str | None = None,
+) -> Any:
+    """Give member i piece i of every member's `x`, joined along `concat_axis`.
+
+    `x` is cut along `split_axis` into the lengths `counts`, by default as `np.array_split` does.
+
+    >>> import parallel_device as pdev
+    >>> with pdev.ParallelDevice(2) as device:
+    ...     device.collect(pdev.all_to_all, device.split(np.arange(4)))
+    [array([0, 2]), array([1, 3])]
+    """
+    with GroupCall("all_to_all", over=over, label=label) as call:
+        split = checks.integer(split_axis, "split_axis")
+        offer = call.offer(movements.AllToAll(split, checks.integer(concat_axis, "concat_axis")), x)
+        if counts is not None:
+            offer.own = movements.checked_counts(
+                _local(counts), call.group, split, offer.leaves, offer.structure
+            )
+        return call.meet(offer)
+
+
+def permute(
+    x: Any, pairs: Iterable[tuple[int, int]], *, over: Over = None, label: str | None = None
+) -> Any:
+    """Move `x` along (source, destination) pairs. A member with no source gets zeros like its own.
+
+    >>> import parallel_device as pdev
+    >>> with pdev.ParallelDevice(3) as device:
+    ...     device.collect(lambda: pdev.permute(10 + pdev.rank(), [(0, 1), (1, 2)]))
+    [0, 10, 11]
+    """
+    with GroupCall("permute", over=over, label=label) as call:
+        return call.run(movements.Permute(movements.checked_pairs(pairs, call.group)), x)
+
+
+def shift(x: Any, offset: int = 1, *, over: Over = None, label: str | None = None) -> Any:
+    """Give each member the `x` of the one `offset` places before it, round the ring.
+
+    >>> import parallel_device as pdev
+    >>> with pdev.ParallelDevice(4) as device:
+    ...     device.collect(lambda: pdev.shift(pdev.rank()))
+    [3, 0, 1, 2]
+    """
+    with GroupCall("shift", over=over, label=label) as call:
+        return call.run(movements.Shift(checks.integer(offset, "offset")), x)
+
+
+def barrier(*, over: Over = None, label: str | None = None) -> None:
+    """Wait until every member has arrived."""
+    with GroupCall("barrier", over=over, label=label) as call:
+        call.run(assertions.Barrier(), 0)
+
+
+def assert_replicated(x: Any, *, over: Over = None, label: str | None = None) -> None:
+    """Raise `MismatchError` unless all `x` agree, naming the first element that differs."""
+    with GroupCall("assert_replicated", over=over, label=label) as call:
+        call.run(assertions.AssertReplicated(), x)
+
+
+def _local(value: Any) -> Any:
+    return value._here() if isinstance(value, PerDevice) else value
+
+
+def _checked_weight(weight: Any, op: str) -> float:
+    if op != "mean":
+        raise InvalidArgumentError(f"weight is for op='mean' only, not for op={op!r}")
+    weight = _local(weight)
+    if isinstance(weight, np.ndarray | np.generic) and weight.ndim == 0:
+        weight = weight.item()
+    return checks.amount(weight, "weight", "one number")

@@ -1,0 +1,104 @@
+"""What device code can ask about itself, and how it pauses."""
+
+import numpy as np
+
+from device_thread import checks
+from device_thread.errors import Cancelled
+from parallel_device.rules.mesh import Over
+from parallel_device.runtime.member import Call, current_member
+
+
+def rank(over: Over = None) -> int:
+    """This device's place, from 0, among all devices or within its group `over`.
+
+    >>> import parallel_device as pdev
+    >>> with pdev.ParallelDevice({"dp": 2, "tp": 2}) as device:
+    ...     device.collect(lambda: (pdev.rank(), pdev.rank("tp")))
+    [(0, 0), (1, 1), (2, 0), (3, 1)]
+    """
+    member = current_member("rank")
+    return member.step.topology.mesh.group(member.rank, over).positions[member.rank]
+
+
+def size(over: Over = None) -> int:
+    """How many devices there are, in all or in this device's group `over`."""
+    member = current_member("size")
+    return member.step.topology.mesh.group(member.rank, over).size
+
+
+def device_name() -> str:
+    """This device's name, such as "CPU:1"."""
+    member = current_member("device_name")
+    return member.step.topology.names[member.rank]
+
+
+def step_id() -> int | None:
+    """The id of the running step, or `None` in work that has none, such as an initializer."""
+    return current_member("step_id").step.id
+
+
+def rng(*, same_over: Over = None) -> "np.random.Generator":
+    """This device's generator for this step, fixed by the seed, the step id and the rank.
+
+    Members of the group `same_over` draw the same stream. Calling it again within a step gives
+    the same generator, which goes on from where it was.
+
+    >>> import parallel_device as pdev
+    >>> with pdev.ParallelDevice(2, seed=0) as device:
+    ...     own = device.collect(lambda: pdev.rng().random())
+    ...     same = device.collect(lambda: pdev.rng(same_over=[0, 1]).random())
+    >>> own[0] == own[1], same[0] == same[1]
+    (False, True)
+    """
+    member = current_member("rng")
+    step = member.step
+    group = None if same_over is None else step.topology.mesh.group(member.rank, same_over)
+    key = None if group is None else group.key
+    if key not in member.generators:
+        stream = (0, member.rank) if group is None else (1, group.fingerprint)
+        number = 0 if step.id is None else step.id + 1
+        sequence = np.random.SeedSequence(step.setting.seed, spawn_key=(*stream, number))
+        member.generators[key] = np.random.Generator(np.random.PCG64(sequence))
+    generator: np.random.Generator = member.generators[key]
+    return generator
+
+
+def check_cancelled() -> None:
+    """Raise `Cancelled` if the step has been stopped. Call it now and then in long loops."""
+    with Call("check_cancelled") as call:
+        call.checkpoint()
+
+
+def sleep(seconds: float) -> None:
+    """Pause this device. Unlike `time.sleep`, it ends at once if the step is stopped."""
+    with Call("sleep") as call:
+        member = call.member
+        step = member.step
+        seconds = checks.amount(seconds, "seconds", finite=False)
+        call.options["seconds"] = seconds
+        member.recent.append(call)
+        call.checkpoint()
+        with step.lock:
+            if step.stopped:
+                raise Cancelled
+            step.sleeping.add(member.rank)
+        if not step.backend.park_for(member, seconds):
+            # If the step stopped just now, its wake-up is never used: nobody parks after a stop.
+            with step.lock:
+                step.sleeping.discard(member.rank)
+        member.raise_verdict()
+
+
+def work(seconds: float = 0, *, flops: float = 0, bytes: float = 0) -> None:
+    """Declare computation for a simulator's clock. On real devices, only a cancellation point."""
+    with Call("work") as call:
+        checks.amount(seconds, "seconds")
+        checks.amount(flops, "flops")
+        checks.amount(bytes, "bytes")
+        call.checkpoint()
+
+
+def now() -> float:
+    """This device's clock in seconds. Only differences mean something."""
+    member = current_member("now")
+    return member.step.backend.now(member)

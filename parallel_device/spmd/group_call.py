@@ -1,0 +1,48 @@
+"""What every collective does between checking its options and meeting its group."""
+
+from typing import Any
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError
+from parallel_device.rules import trees
+from parallel_device.rules.mesh import Group, Over
+from parallel_device.rules.rule import Offer, Rule
+from parallel_device.runtime import rendezvous
+from parallel_device.runtime.member import Call
+
+
+class GroupCall(Call):
+    """A call that involves the group `over`: a collective, or a message call."""
+
+    __slots__ = ("group",)
+
+    def __enter__(self) -> "GroupCall":
+        member = self.member
+        member.recent.append(self)
+        try:
+            member.require_company(self.name)
+            over: Over = self.options["over"]
+            self.group: Group = member.step.topology.mesh.group(member.rank, over)
+        except BaseException as error:
+            member.fail(error)
+            raise
+        return self
+
+    def offer(self, rule: Rule, x: Any) -> Offer:
+        """This member's side of the collective."""
+        self.rule = rule
+        label = self.options["label"]
+        if label is not None and type(label) is not str:
+            raise InvalidArgumentError(f"label must be a string, not {checks.shown(label)}")
+        if not rule.gives(self.group.positions[self.member.rank]):
+            x = ()
+        return Offer(rule, label, *trees.flatten_data(x, "x"))
+
+    def meet(self, offer: Offer) -> Any:
+        """Wait for the group, and return this member's result."""
+        self.checkpoint()
+        return rendezvous.meet(self, self.group, offer)
+
+    def run(self, rule: Rule, x: Any) -> Any:
+        """`offer` and `meet` in one."""
+        return self.meet(self.offer(rule, x))

@@ -1,0 +1,34 @@
+import gc
+import threading
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def no_leaked_threads():
+    """Every thread that a test started must end, abandoned ones too."""
+    before = set(threading.enumerate())
+    yield
+    started = set(threading.enumerate()) - before
+    if started:
+        gc.collect()
+    for thread in started:
+        thread.join(10)
+    assert [thread.name for thread in started if thread.is_alive()] == []
+
+
+@pytest.fixture
+def release():
+    """An event for device code to be stuck on. It is set when the test ends."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+@pytest.fixture
+def no_collector():
+    """Only reference counts free anything, so a cycle shows as a leak."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
