@@ -1,0 +1,25 @@
+"""Run the benchmark suites, and print a Markdown table for each."""
+
+import argparse
+import importlib
+import platform
+from pathlib import Path
+
+import numpy as np
+from harness import print_table
+
+from parallel_device.runtime.topology import available_cores
+
+SUITES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*"))
+
+parser = argparse.ArgumentParser(prog="scripts/bench/run", description=__doc__)
+parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
+chosen = parser.parse_args().suites or SUITES
+if unknown := set(chosen) - set(SUITES):
+    parser.error(f"no suite {', '.join(sorted(unknown))}; choose from {', '.join(SUITES)}")
+
+print(f"{available_cores()} cores, Python {platform.python_version()}, NumPy {np.__version__}")
+for name in chosen:
+    suite = importlib.import_module(f"bench_{name}")
+    print(f"\n## {name}: {suite.__doc__.splitlines()[0]}\n")
+    print_table(suite.rows())

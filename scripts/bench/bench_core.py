@@ -1,0 +1,168 @@
+"""Training, all-reduce, failure latency and memory."""
+
+import contextlib
+import gc
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import figure, peak_allocation, race, seconds, size, timed, versus
+from threadpoolctl import threadpool_limits
+
+import parallel_device as pdev
+
+MIB = 1 << 20
+
+
+def rows():
+    yield from training_step()
+    yield from all_reduce()
+    yield failure_latency()
+    yield split_of_a_memory_map()
+    yield memory_growth()
+
+
+def gradients(weights, images, labels):
+    """The summed gradients of a 784-256-10 network."""
+    hidden = np.maximum(np.dot(images, weights[0]), 0)
+    scores = np.dot(hidden, weights[1])
+    error = np.exp(scores - scores.max(axis=1, keepdims=True))
+    error /= error.sum(axis=1, keepdims=True)
+    error[np.arange(len(labels)), labels] -= 1
+    back = np.dot(error, weights[1].T) * (hidden > 0)
+    return [np.dot(images.T, back), np.dot(hidden.T, error)]
+
+
+def training_step(batch=4096):
+    rng = np.random.default_rng(0)
+    images, labels = rng.standard_normal((batch, 784)), rng.integers(10, size=batch)
+    weights = [rng.standard_normal(shape) / 30 for shape in [(784, 256), (256, 10)]]
+
+    def update(total):
+        return [w - 0.01 / batch * g for w, g in zip(weights, total, strict=True)]
+
+    def serial():
+        return update(gradients(weights, images, labels))
+
+    def with_blas_threads(count):
+        with threadpool_limits(count, "blas"):
+            elapsed = timed(serial, 5)()
+        time.sleep(0.2)  # idle BLAS threads spin for a while, which would slow the next contender
+        return elapsed
+
+    def step(images, labels):
+        return update(pdev.all_reduce(gradients(weights, images, labels)))
+
+    with pdev.ParallelDevice(2) as device:
+
+        def ours():
+            return device.execute(step, *device.split((images, labels)))
+
+        np.testing.assert_allclose(ours()[0].components[1], serial()[0], atol=1e-12)
+        contenders = {
+            "ours": timed(ours, 5),
+            "NumPy, one core": partial(with_blas_threads, 1),
+            "NumPy, two BLAS threads": partial(with_blas_threads, 2),
+        }
+        times = race(contenders, 15)
+    what = f"Training step, 784-256-10 network, {batch:,} rows"
+    yield versus(what, times, "NumPy, one core", (">=", 1.7))
+    yield versus(what, times, "NumPy, two BLAS threads")
+
+
+def time_on_devices(call, repeats):
+    """In device code, the slowest device's seconds for one `call()`."""
+    for _ in range(3):
+        call()
+    pdev.barrier()
+    return pdev.all_reduce(timed(call, repeats)(), "max")
+
+
+def our_all_reduce(device, nbytes, repeats, with_out):
+    def measure():
+        x = np.ones(nbytes // 4, np.float32)
+        out = x.copy() if with_out else None
+        return time_on_devices(lambda: pdev.all_reduce(x, out=out), repeats)
+
+    return device.collect(measure)[0]
+
+
+def mpi_all_reduce(ranks, nbytes, repeats):
+    script = Path(__file__).with_name("mpi_all_reduce.py")
+    command = ["mpiexec", "-n", ranks, "-bind-to", "core", sys.executable, script, nbytes, repeats]
+    return float(subprocess.check_output(list(map(str, command)), timeout=300))
+
+
+def all_reduce():
+    cases = [("4 B", 4, 2000, None, None), ("1 MiB", MIB, 200, 1.5, None)]
+    cases += [("16 MiB", 16 * MIB, 20, 2.5, 1.5)]
+    with pdev.ParallelDevice(2) as device:
+        for name, nbytes, repeats, shared_target, out_target in cases:
+            times = race(
+                {
+                    "shared": partial(our_all_reduce, device, nbytes, repeats, False),
+                    "out": partial(our_all_reduce, device, nbytes, repeats, True),
+                    "mpi4py": partial(mpi_all_reduce, 2, nbytes, repeats),
+                }
+            )
+            target = shared_target and (">=", shared_target)
+            yield versus(f"All-reduce, {name}", times, "mpi4py", target, ours="shared")
+            target = out_target and (">=", out_target)
+            yield versus(f"All-reduce, {name}, `out=`", times, "mpi4py", target, ours="out")
+
+
+def failure_latency():
+    def fail_while_the_rest_wait():
+        if pdev.rank() == 3:
+            time.sleep(0.003)  # long enough for the other seven to be parked
+            raise ValueError(time.perf_counter())
+        pdev.barrier()
+
+    delays = []
+    with pdev.ParallelDevice(8) as device:
+        for _ in range(300):
+            try:
+                device.execute(fail_while_the_rest_wait)
+            except ValueError as error:
+                delays.append(time.perf_counter() - error.args[0])
+    what = "A raise on one of 8 waiting devices reaches the caller"
+    return figure(what, statistics.median(delays), seconds, ("<=", 2e-3))
+
+
+def split_of_a_memory_map():
+    with tempfile.TemporaryDirectory() as folder, pdev.ParallelDevice(2) as device:
+        rows = np.lib.format.open_memmap(Path(folder, "x.npy"), "w+", np.float64, (2_500_000, 100))
+        peak = peak_allocation(lambda: device.split(rows))
+    return figure("Allocated by `split` of a 2 GB memory map", peak, size, ("<", 1e6))
+
+
+def memory_growth(steps=100_000):
+    def step(x, fail):
+        if fail and pdev.rank() == 1:
+            raise ValueError("planned")
+        return pdev.all_reduce(x)
+
+    def run(count):
+        for number in range(count):
+            with contextlib.suppress(ValueError):
+                device.execute(step, x, number % 10 == 0)
+        return tracemalloc.get_traced_memory()[0]
+
+    with pdev.ParallelDevice(2) as device:
+        x = device.replicate(np.ones(1000))
+        gc.disable()
+        tracemalloc.start()
+        try:
+            before = run(2000)
+            growth = run(steps) - before
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+    what = f"Growth over {steps:,} steps, a tenth failing, collector off"
+    return figure(what, growth, size, ("<", 1e5))

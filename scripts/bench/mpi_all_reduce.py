@@ -1,0 +1,28 @@
+"""One round of mpi4py's all-reduce: prints the seconds of the faster of its two buffer forms."""
+
+import sys
+import time
+
+import numpy as np
+from mpi4py import MPI
+
+nbytes, repeats = map(int, sys.argv[1:])
+world = MPI.COMM_WORLD
+x = np.zeros(nbytes // 4, np.float32)
+x[:] = 0  # touch the pages
+out = x.copy()
+
+
+def measure(source):
+    for _ in range(3):
+        world.Allreduce(source, out)
+    world.Barrier()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        world.Allreduce(source, out)
+    return world.allreduce(time.perf_counter() - start, MPI.MAX) / repeats
+
+
+best = min(measure(x), measure(MPI.IN_PLACE))
+if world.rank == 0:
+    print(best)
