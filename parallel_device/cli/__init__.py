@@ -1,1 +1,5 @@
-"""The command line."""
+"""The `parallel-device` command."""
+
+from parallel_device.cli.command import main
+
+__all__ = ["main"]

@@ -1,0 +1,67 @@
+"""From the command line to a subcommand, and from its end to an exit status."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from loguru import logger
+
+from parallel_device.cli import failures, run
+from parallel_device.cli.failures import Status, UsageError
+
+# Each has `add_arguments(parser)` and `perform(options)`, and its docstring is its help.
+_SUBCOMMANDS = {"run": run}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status.
+
+    The program takes over `sys.argv`, `sys.path` and the time limit of the whole process.
+    """
+    options = _parse(list(sys.argv[1:] if argv is None else argv))
+    if options.verbose:
+        logger.enable("parallel_device")
+        logger.enable("device_thread")
+    try:
+        _SUBCOMMANDS[options.subcommand].perform(options)
+    except UsageError as error:
+        print(f"parallel-device: {error}", file=sys.stderr)
+        return Status.USAGE
+    except SystemExit:
+        raise  # the program has chosen its own status
+    except BaseException as error:
+        failures.show(error, internals=options.verbose)
+        return Status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Status.FAILED
+    return Status.FINE
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="parallel-device", description="Run a NumPy program on several devices."
+    )
+    choices = parser.add_subparsers(dest="subcommand", required=True)
+    for name, module in _SUBCOMMANDS.items():
+        subparser = choices.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog="Whatever follows -- is the program's own sys.argv.",
+            allow_abbrev=False,
+        )
+        subparser.add_argument(
+            "program", help="file.py or package.module, with :name if the function is not main"
+        )
+        module.add_arguments(subparser)
+        subparser.add_argument(
+            "-v", "--verbose", action="store_true", help="show the library's log and its frames"
+        )
+
+    # What argparse makes of `--` differs between Python versions, so it never sees one.
+    end = words.index("--") if "--" in words else len(words)
+    options, unknown = parser.parse_known_args(words[:end])
+    if unknown:
+        choices.choices[options.subcommand].error(
+            f"unrecognized arguments: {' '.join(unknown)}. Put the program's own after --."
+        )
+    options.arguments = words[end + 1 :]
+    return options

@@ -1,0 +1,107 @@
+"""Finding and loading a program: a function that takes a device."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TypeAlias
+
+from parallel_device import ParallelDevice
+from parallel_device.cli.failures import UsageError
+
+Program: TypeAlias = Callable[[ParallelDevice], object]
+
+
+def load(target: str, arguments: Sequence[str]) -> Program:
+    """Load `file.py[:name]` or `package.module[:name]`, with `arguments` as its `sys.argv`.
+
+    What the program's own top level raises is passed on, since that is no mistake of usage.
+    """
+    source, colon, name = target.rpartition(":")
+    if not colon or os.path.isfile(target) or target.endswith(".py"):
+        source, name = target, "main"
+    sys.argv = [source, *arguments]
+    is_module = all(part.isidentifier() for part in source.split("."))
+    if source.endswith(".py") or os.path.isfile(source) or not is_module:
+        module = _load_file(source)
+    else:
+        module = _load_module(source)
+    return _function(module, source, name)
+
+
+def _load_file(source: str) -> ModuleType:
+    path = Path(os.path.abspath(source))
+    try:
+        code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+    except OSError as error:
+        raise UsageError(f"cannot read {source!r}: {error.strerror}") from None
+    except (SyntaxError, ValueError) as error:  # early Python 3.11 has ValueError for NUL bytes
+        raise _unreadable(source, error) from None
+
+    # Under its own name, pickle and the modules beside it find this very module. It is never
+    # `__main__`, whose guarded block would run, and it never displaces a loaded module.
+    name = path.stem if path.stem not in sys.modules and "." not in path.stem else "__program__"
+    module = ModuleType(name)
+    module.__file__ = str(path)
+    sys.modules[name] = module
+    sys.path.insert(0, str(path.resolve().parent))
+    exec(code, vars(module))
+    return module
+
+
+def _load_module(source: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        if not f"{source}.".startswith(f"{error.name}."):
+            raise  # the program is there, and something that it imports is not
+        raise UsageError(
+            f"there is no file or module {source!r}. Give file.py or package.module."
+        ) from None
+    except SyntaxError as error:
+        parent = source.rpartition(".")[0]
+        spec = importlib.util.find_spec(source) if not parent or parent in sys.modules else None
+        if spec is None or spec.origin != error.filename:
+            raise
+        raise _unreadable(source, error) from None
+
+
+def _unreadable(source: str, error: Exception) -> UsageError:
+    if not isinstance(error, SyntaxError) or not error.lineno:
+        return UsageError(f"{source} is not Python source: {error}")
+    line = f"\n    {error.text.strip()}" if error.text else ""
+    return UsageError(f"{source}:{error.lineno}: {type(error).__name__}: {error.msg}{line}")
+
+
+def _function(module: ModuleType, source: str, name: str) -> Program:
+    function: Program | None = getattr(module, name, None)
+    if not callable(function):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if inspect.isfunction(value) and value.__module__ == module.__name__
+        ]
+        raise UsageError(
+            f"{source} has no function {name!r}. Define `def {name or 'main'}(device):`"
+            + (f", or pick one of {', '.join(own)} with {source}:NAME." if own else ".")
+        )
+    lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if any(test(function) for test in lazy):
+        raise UsageError(
+            f"{name} in {source} is async or a generator, so calling it would run nothing. "
+            "Make it a plain function."
+        )
+    try:
+        inspect.signature(function, follow_wrapped=False).bind("device")
+    except TypeError:
+        raise UsageError(
+            f"{name} in {source} must take one argument, the device: `def {name}(device):`."
+        ) from None
+    except ValueError:
+        pass  # compiled functions may not tell their signature
+    return function
