@@ -1,13 +1,13 @@
 import pytest
 
-EXPIRED = "DeadlineExceededError: the program did not finish within --timeout 0.5 s"
+EXPIRED = "DeadlineExceededError: the program did not finish within --timeout 1 s"
 
 
 @pytest.fixture
 def overrun(write, run):
     def overrun(source):
         write(source)
-        done = run("program.py", "--devices", "2", "--timeout", "0.5")
+        done = run("program.py", "--devices", "2", "--timeout", "1")
         assert done.returncode == 1
         return done
 
