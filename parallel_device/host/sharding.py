@@ -61,7 +61,8 @@ def concatenate(device: ParallelDevice, x: Any, axis: int, over: Over) -> Any:
     def join(tensor: ParallelTensor, group: Group) -> Array:
         column = [trees.as_leaf(tensor.components[rank]) for rank in group.ranks]
         try:
-            return np.concatenate(*movements.joinable(column, axis))
+            # Left to itself, NumPy would change the byte order and the padding of records.
+            return np.concatenate(*movements.joinable(column, axis), dtype=tensor.dtype)
         except DisagreementError as disagreement:
             text = diagnosis.explain_disagreement(device._topology, disagreement, "", group.ranks)
             raise UnfitLeafError(f"cannot be joined, because {text}") from None

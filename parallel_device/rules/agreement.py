@@ -3,6 +3,7 @@
 A column is one leaf as every member of a group has it.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ def same_dtype(column: Sequence[Leaf]) -> Sequence[Leaf]:
     """Return the column in its one dtype, as all Python scalars or all arrays.
 
     Only Python scalars are promoted, as NumPy does it: to the widest among themselves, or to the
-    dtype of the arrays beside them if that holds their kind.
+    dtype of the arrays beside them if that holds their kind and size.
     """
     typed = [leaf for leaf in column if type(leaf) not in SCALARS]
     if not typed:
@@ -69,6 +70,16 @@ def same_shape(column: Sequence[Leaf], remedy: str, *, but: Collection[int] = ()
             )
         ):
             raise DisagreementError("shape", _sides(column), remedy)
+
+
+def same_shape_but_along(column: Sequence[Leaf], axis: int, name: str = "axis") -> int:
+    """Require one shape, except for the length along `axis`. Return it, counted from the front."""
+    remedy = f"Lengths may differ along {name}={axis} only."
+    # Different lengths say nothing until the axis is known to exist.
+    same_shape(column, remedy, but=range(len(shape(column[0]))))
+    along = axis_of(column[0], axis, name)
+    same_shape(column, remedy, but=(along,))
+    return along
 
 
 def shape(leaf: Leaf) -> tuple[int, ...]:
@@ -116,7 +127,11 @@ def _fits(leaf: Leaf, dtype: np.dtype[Any]) -> bool:
         return False
     if type(leaf) is int and dtype.kind in "iu":
         return bool(np.iinfo(dtype).min <= leaf <= np.iinfo(dtype).max)
-    return bool(np.result_type(dtype, leaf) == dtype)
+    if np.result_type(dtype, leaf) != dtype:
+        return False
+    # A finite number must not turn into infinity.
+    largest = float(np.finfo(dtype).max) if dtype.kind in "fc" else math.inf
+    return not any(largest < abs(part) < math.inf for part in (leaf.real, leaf.imag))
 
 
 def _sides(column: Sequence[Leaf]) -> list[str]:

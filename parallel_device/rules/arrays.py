@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from parallel_device.rules.trees import SCALARS, Array, Leaf
 
@@ -60,6 +61,21 @@ def slices(arrays: Sequence[Array]) -> Iterator[tuple[Array, ...]]:
     long_enough = (axis for axis, length in enumerate(first.shape) if length >= parts)
     axis = next(long_enough, int(np.argmax(first.shape)))
     return zip(*(shards(array, axis, parts) for array in arrays), strict=True)
+
+
+def find_overlap(arrays: Sequence[Array]) -> tuple[int, int] | None:
+    """The indices of two arrays that have an element in common, if there are any."""
+    if len(arrays) < 2:
+        return None
+    # A sweep by address, since a tree may have too many leaves to try every pair.
+    reaching: list[tuple[int, int]] = []
+    for (start, stop), index in sorted((byte_bounds(a), i) for i, a in enumerate(arrays)):
+        reaching = [(end, other) for end, other in reaching if end > start]
+        for _, other in reaching:
+            if np.shares_memory(arrays[index], arrays[other]):
+                return min(index, other), max(index, other)
+        reaching.append((stop, index))
+    return None
 
 
 def freeze(array: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from parallel_device.rules import agreement
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.rule import Agenda, Rule
-from parallel_device.rules.trees import Array, Leaf
+from parallel_device.rules.trees import SCALARS, Array, Leaf
 
 
 @dataclass(slots=True)
@@ -32,7 +32,8 @@ class AssertReplicated(Barrier):
 
     def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
         agreement.same_shape(column, "A replicated value has one shape on every device.")
-        values = [np.asarray(leaf) for leaf in column]
+        # Python scalars compare as themselves, since NumPy's text drops trailing zero bytes.
+        values = [np.asarray(leaf, object if type(leaf) in SCALARS else None) for leaf in column]
         for value in values[1:]:
             differs = differences(value, values[0])
             if differs.any():

@@ -1,6 +1,7 @@
 """The arithmetic of reductions: always a left fold, in the order given."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -56,11 +57,12 @@ class Fold:
         # NumPy rounds a complex product differently in place, and in slices of some lengths.
         self._is_fussy = op == "prod" and dtype.kind == "c"
 
-    def extend(self, total: Array | None, value: Array) -> Array:
-        """The running total, in the wide dtype, after one more value. It is a new array."""
-        if total is None:
-            return value.astype(self.wide, order="C")
-        return np.asarray(self.ufunc(total, value.astype(self.wide, copy=False)))
+    def prefixes(self, values: Sequence[Array]) -> list[Array]:
+        """Fold the first value, the first two, and so on, each into a new array."""
+        terms = (value.astype(self.wide, copy=False) for value in values)
+        totals = [np.asarray(total) for total in itertools.accumulate(terms, self.ufunc)]
+        totals[0] = totals[0].copy()  # only now, since layout can change how a product rounds
+        return [self.finish(total, count) for count, total in enumerate(totals, 1)]
 
     def finish(self, total: Array, count: float) -> Array:
         """The result for a running total of `count` values. It may be `total` itself."""

@@ -51,17 +51,17 @@ class Mesh:
         # Unguarded: threads that race to fill an entry compute equal values.
         self._groups: dict[tuple[str, ...], list[Group]] = {}
 
-    def group(self, rank: int, over: Over) -> Group:
-        """The group that `over` means on the device `rank`."""
+    def group(self, rank: int, over: Over, name: str = "over") -> Group:
+        """The group that `over`, the argument `name`, means on the device `rank`."""
         if over is None:
             return self.everyone
         axes = self._axes(over)
         if axes is not None:
-            return self._groups_along(axes)[rank]
-        group = self._listed(over)
+            return self._groups_along(axes, name)[rank]
+        group = self._listed(over, name)
         if rank not in group.positions:
             raise InvalidArgumentError(
-                f"over={checks.shown(over)} leaves out the calling device, rank {rank}. "
+                f"{name}={checks.shown(over)} leaves out the calling device, rank {rank}. "
                 "Only the members of a group may make its calls."
             )
         return group
@@ -72,8 +72,8 @@ class Mesh:
             return [self.everyone] * self.size
         axes = self._axes(over)
         if axes is not None:
-            return self._groups_along(axes)
-        group = self._listed(over)
+            return self._groups_along(axes, "over")
+        group = self._listed(over, "over")
         if group.size != self.size:
             raise InvalidArgumentError(
                 f"over={checks.shown(over)} names {group.size} of {self.size} devices, but a "
@@ -94,11 +94,11 @@ class Mesh:
             return tuple(over)
         return None
 
-    def _groups_along(self, axes: tuple[str, ...]) -> list[Group]:
+    def _groups_along(self, axes: tuple[str, ...], name: str) -> list[Group]:
         if axes not in self._groups:
             if not set(axes) <= set(self.axes) or len(set(axes)) < len(axes):
                 raise InvalidArgumentError(
-                    f"over={checks.shown(axes[0] if len(axes) == 1 else axes)} does not fit the "
+                    f"{name}={checks.shown(axes[0] if len(axes) == 1 else axes)} does not fit the "
                     f"mesh {self.axes}. Name each of its axes at most once, or list ranks."
                 )
             ranks = np.arange(self.size).reshape(list(self.axes.values()))
@@ -110,17 +110,17 @@ class Mesh:
             self._groups[axes] = [by_rank[rank] for rank in range(self.size)]
         return self._groups[axes]
 
-    def _listed(self, over: Any) -> Group:
+    def _listed(self, over: Any, name: str) -> Group:
         if isinstance(over, np.ndarray):
             over = over.tolist()
         if not isinstance(over, list | tuple | range) or not over:
             raise InvalidArgumentError(
-                "over must be a mesh axis, a tuple of axes or a list of ranks, "
+                f"{name} must be a mesh axis, a tuple of axes or a list of ranks, "
                 f"not {checks.shown(over)}"
             )
-        ranks = [checks.integer(rank, "each rank in over") for rank in over[: self.size + 1]]
+        ranks = [checks.integer(rank, f"each rank in {name}") for rank in over[: self.size + 1]]
         if len(set(ranks)) < len(ranks) or min(ranks) < 0 or max(ranks) >= self.size:
             raise InvalidArgumentError(
-                f"over={checks.shown(over)} must list distinct ranks from 0 to {self.size - 1}"
+                f"{name}={checks.shown(over)} must list distinct ranks from 0 to {self.size - 1}"
             )
         return Group(ranks)

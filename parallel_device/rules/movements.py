@@ -21,9 +21,7 @@ def joinable(column: Sequence[Leaf], axis: int) -> tuple[Sequence[Array], int]:
     parts = agreement.as_arrays(column)
     if axis in (0, -1) and all(part.ndim == 0 for part in parts):
         return [part[None] for part in parts], 0
-    remedy = f"Lengths may differ along axis {axis} only."
-    agreement.same_shape(parts, remedy, but=(axis, axis + parts[0].ndim))
-    return parts, agreement.axis_of(parts[0], axis)
+    return parts, agreement.same_shape_but_along(parts, axis)
 
 
 @dataclass(slots=True)
@@ -83,11 +81,8 @@ class AllToAll(Rule):
     concat_axis: int
 
     def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
-        remedy = f"Lengths may differ along axis {self.concat_axis} only."
-        ndim = len(agreement.shape(column[0]))
-        agreement.same_shape(column, remedy, but=(self.concat_axis, self.concat_axis + ndim))
+        concat = agreement.same_shape_but_along(column, self.concat_axis, "concat_axis")
         split = agreement.axis_of(column[0], self.split_axis, "split_axis")
-        concat = agreement.axis_of(column[0], self.concat_axis, "concat_axis")
         counts = [
             offer.own or arrays.even_counts(leaf.shape[split], meeting.size)
             for offer, leaf in zip(meeting.offers, column, strict=True)

@@ -136,12 +136,7 @@ class Scan(Reduction):
             return [prefix.item() for prefix in self.apply(_numbers(column), meeting)]
         agreement.same_shape(column, _SAME_SHAPE)
         fold = fold_for(self.op, column[0].dtype)
-        prefixes: list[Array] = []
-        total = None
-        for value in column:
-            total = fold.extend(total, value)
-            prefixes.append(arrays.freeze(fold.finish(total, len(prefixes) + 1)))
-        return prefixes
+        return [arrays.freeze(prefix) for prefix in fold.prefixes(column)]
 
 
 def checked_out(out: object, op: str, leaves: list[Leaf], structure: Structure) -> list[Array]:
@@ -157,6 +152,12 @@ def checked_out(out: object, op: str, leaves: list[Leaf], structure: Structure) 
             _require_room(buffer, op, leaves[index])
         except UnfitLeafError as unfit:
             raise InvalidArgumentError(f"{trees.path('out', structure, index)} {unfit}") from None
+    if overlap := arrays.find_overlap(buffers):
+        first, second = (trees.path("out", structure, index) for index in overlap)
+        raise InvalidArgumentError(
+            f"{first} and {second} share memory, so one result would spoil the other. "
+            "Give each leaf its own buffer, or pass no out."
+        )
     for index, leaf in enumerate(leaves):
         # Slices of a large leaf are read while other slices are being written.
         if leaf.nbytes > arrays.LARGE_BYTES:

@@ -52,7 +52,8 @@ def rng(*, same_over: Over = None) -> "np.random.Generator":
     """
     member = current_member("rng")
     step = member.step
-    group = None if same_over is None else step.topology.mesh.group(member.rank, same_over)
+    mesh = step.topology.mesh
+    group = None if same_over is None else mesh.group(member.rank, same_over, "same_over")
     key = None if group is None else group.key
     if key not in member.generators:
         stream = (0, member.rank) if group is None else (1, group.fingerprint)
