@@ -14,6 +14,13 @@ from device_thread.gate import Gate
 _tokens = itertools.count(1)  # shared, so that one manager's token means nothing to another
 
 
+class _ThisThread(threading.local):
+    cancelling = 0  # how many calls of `start_cancel` it is inside
+
+
+_this_thread = _ThisThread()
+
+
 class CancellationManager:
     """Tells everybody who shares it to stop.
 
@@ -32,24 +39,26 @@ class CancellationManager:
         "__weakref__",
         "_callbacks",
         "_cancelled",
-        "_canceller",
         "_children",
         "_lock",
         "_parent",
         "_reason",
+        "_running",
         "_settling",
         "_waiters",
     )
 
     def __init__(self, parent: CancellationManager | None = None) -> None:
         self._parent = optional_manager(parent, "parent")  # keeps the chain from above alive
-        self._lock = threading.Lock()  # guards every field below; `_cancelled` is read without it
+        # Guards every field below; `_cancelled` is read without it. A signal handler that cancels
+        # may re-enter it.
+        self._lock = threading.RLock()
         self._cancelled = False
         self._reason: object = None
         self._callbacks: dict[int, Callable[[], object]] = {}
         self._waiters: list[Gate] = []  # of `wait`
-        self._canceller: int | None = None  # the thread that is running the callbacks, if any
-        self._settling: list[Gate] = []  # of `deregister`, waiting for that thread
+        self._running = False  # cancelled, and the callbacks have yet to finish
+        self._settling: list[Gate] = []  # of `deregister`, waiting for them
         # A dead child's entry is popped by the collector, without the lock: that is one step.
         self._children: dict[int, weakref.ref[CancellationManager]] = {}
         if parent is not None and not parent._adopt(self):
@@ -74,12 +83,16 @@ class CancellationManager:
         # slow callback of the caller's cannot hold up the work that it is cancelling.
         family = [self]
         marked = []
-        for manager in family:
-            children = manager._mark(reason)
-            if children is not None:
-                marked.append(manager)
-                family += children
-        interrupts = [error for manager in reversed(marked) for error in manager._run_callbacks()]
+        _this_thread.cancelling += 1
+        try:
+            for manager in family:
+                children = manager._mark(reason)
+                if children is not None:
+                    marked.append(manager)
+                    family += children
+            interrupts = [error for each in reversed(marked) for error in each._run_callbacks()]
+        finally:
+            _this_thread.cancelling -= 1
         if interrupts:
             raise interrupts[0]
 
@@ -89,10 +102,10 @@ class CancellationManager:
         If it is too late, return `None` and do not call it.
         """
         checks.function(callback, "callback")
+        token = next(_tokens)
         with self._lock:
             if self._cancelled:
                 return None
-            token = next(_tokens)
             self._callbacks[token] = callback
             return token
 
@@ -107,13 +120,14 @@ class CancellationManager:
     def deregister(self, token: int | None) -> bool:
         """As `try_deregister`, but if it is too late, wait until the callbacks have finished.
 
-        Afterwards it is safe to free what the callback uses. Inside a callback it never waits.
+        Afterwards it is safe to free what the callback uses. Inside a callback, of any manager,
+        it never waits: two callbacks could wait for each other.
         """
         if self.try_deregister(token):
             return True
         finished = Gate()
         with self._lock:
-            if self._canceller in (None, threading.get_ident()):
+            if not self._running or _this_thread.cancelling:
                 return False
             self._settling.append(finished)
         finished.wait()
@@ -152,8 +166,7 @@ class CancellationManager:
             if self._cancelled:
                 return None
             self._reason = reason
-            self._cancelled = True
-            self._canceller = threading.get_ident()
+            self._cancelled = self._running = True
             for gate in self._waiters:
                 gate.open()
             references = self._children.copy().values()
@@ -172,7 +185,7 @@ class CancellationManager:
             except BaseException as error:
                 interrupts.append(error)
         with self._lock:
-            self._canceller = None
+            self._running = False
             while self._settling:
                 self._settling.pop().open()
         return interrupts

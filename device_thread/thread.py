@@ -52,6 +52,8 @@ class DeviceThread:
         self._pid = os.getpid()
         self._handshake: Handshake[_Execution] = Handshake(f"device thread {name!r}")
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        # Keeps a job from being queued behind the order to stop. A signal handler may re-enter.
+        self._posting = threading.RLock()
         # The worker holds the queue and not `self`, so that `self` can be collected.
         self._thread = threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True)
         self._stop = weakref.finalize(self, self._jobs.put, None)
@@ -107,11 +109,12 @@ class DeviceThread:
 
     def post(self, job: Job) -> None:
         """Queue `job()` with nobody to join it, for schedulers that gather results themselves."""
-        if not self._stop.alive:
-            raise FailedPreconditionError(
-                f"device thread {self._name!r} is closed. Make a new one."
-            )
-        self._jobs.put(job)
+        with self._posting:
+            if not self._stop.alive:
+                raise FailedPreconditionError(
+                    f"device thread {self._name!r} is closed. Make a new one."
+                )
+            self._jobs.put(job)
 
     def close(self, timeout: float | None = None) -> None:
         """End the thread once it has done its work, and wait up to `timeout` seconds for that.
@@ -122,7 +125,9 @@ class DeviceThread:
         if os.getpid() != self._pid:
             return
         self._handshake.close()
-        self._stop()
+        with self._posting:
+            self._stop.detach()  # calling it would do nothing in an `atexit` handler
+            self._jobs.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(None if seconds > threading.TIMEOUT_MAX else seconds)
 
@@ -179,7 +184,9 @@ class _Execution:
             self._error = error
         try:
             if manager is not None and self._error is not None:
-                manager.start_cancel(self._error)
+                # Not the error itself: its traceback will hold the frames that hold the manager.
+                name = threading.current_thread().name
+                manager.start_cancel(f"{name} failed with {type(self._error).__name__}")
         finally:
             # The error's traceback holds this frame, so the frame lets go of all that holds it.
             self._call.clear()

@@ -73,7 +73,7 @@ class ParallelDevice:
 
         backend = self._open_backend(blas_threads, initializer)
         self._runner = Runner(Setting(self._topology, backend, seed, patience), limit)
-        weakref.finalize(self, self._runner.finalize)
+        weakref.finalize(self, self._runner.finalizer())
         logger.debug("opened {} devices", len(self))
         if initializer is not None:
             try:

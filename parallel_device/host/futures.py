@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from device_thread.errors import (
@@ -34,11 +35,19 @@ class InheritedFailureError(Exception):
         self.error = error
 
 
+class _Condition(threading.Condition):
+    """`with` goes straight to the lock. Ctrl-C in the inherited methods would leave it held."""
+
+    __enter__: Any = property(attrgetter("_lock.__enter__"))
+    __exit__: Any = property(attrgetter("_lock.__exit__"))
+
+
 class StepFuture(Future[Any]):
     """The future of one step."""
 
     def __init__(self, runner: Runner, request: Request) -> None:
         super().__init__()
+        self._condition = _Condition()
         self.runner = runner
         self.step = request.step
         self.owed_to_join = request.call == "start_execute"
@@ -130,7 +139,10 @@ class StepFuture(Future[Any]):
             self.set_exception(inherited.error)  # the ledger knows of it already
             return
         except BaseException as raised:
-            # Its traceback has only our own frames, which hold this future.
+            # Its traceback has only our own frames, which hold this future. So has a hidden
+            # context's, through their callers.
+            if raised.__suppress_context__:
+                raised.__context__ = None
             result, error = None, raised.with_traceback(None)
         if error is None:
             self.set_result(result)

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -80,6 +81,8 @@ class Runner:
             self._start_driver(request.call)
             if self.sequence.enter(request):
                 wake()
+            if future.cancelled():  # by Ctrl-C on another thread, perhaps before it had entered
+                self.sequence.leave(request)
         except BaseException:
             future.cancel()
             self._handshake.finish(future)
@@ -139,19 +142,29 @@ class Runner:
         self._end_threads()
         deliver([None, self.ledger.take_best(closing=True)])
 
-    def finalize(self) -> None:
-        """Signal shutdown, for the collector and for exit. It takes no lock and never waits."""
-        if os.getpid() == self._pid:
-            self.ledger.print_unseen()
-            if not self.ledger.has_unfinished():
-                self.setting.backend.signal_close()
-                self._driver = None
+    def finalizer(self) -> Callable[[], None]:
+        """What signals shutdown, for the collector and for exit. It takes no lock and never waits.
+
+        It must not hold the runner, which holds the device through a result that awaits its join.
+        """
+        pid, ledger, backend = self._pid, self.ledger, self.setting.backend
+        reference = weakref.ref(self)
+
+        def finalize() -> None:
+            if os.getpid() == pid:
+                ledger.print_unseen()
+                if not ledger.has_unfinished():
+                    backend.signal_close()
+                    if (runner := reference()) is not None:
+                        runner._driver = None
+
+        return finalize
 
     def _take_turn(self, request: Request) -> list[Any]:
         self._begin_blocking(request.call)
         step = request.step
         if not self.sequence.enter(request):
-            token = step.cancellation.register(self.sequence.changed.notify)
+            token = step.on_stop(self.sequence.changed.notify)
             try:
                 self.wait_until(
                     lambda: step.stopped or self.sequence.has_turn(request), request.call

@@ -40,7 +40,7 @@ def block(gate: Gate, call: str, seconds: float = math.inf) -> None:
     if member is None:
         gate.wait(seconds)
         return
-    token = member.step.cancellation.register(gate.open)
+    token = member.step.on_stop(gate.open)
     try:
         cancellation_point(call)
         gate.wait(seconds)

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -85,12 +85,12 @@ class Step:
         self.mailboxes: Mailboxes | None = None
 
         self.cancellation = CancellationManager(cancellation)
-        self._token = self.cancellation.register(self.stop)
+        self._token = self.on_stop(self.stop)
         self._link = None
         if enclosing is not None:
-            self._link = enclosing.step.cancellation.register(self.stop)
-        if self._token is None or (enclosing is not None and self._link is None):
-            self.stop()
+            self._link = enclosing.step.on_stop(self.stop)
+            if self._link is None:
+                self.stop()
 
     @property
     def title(self) -> str:
@@ -100,6 +100,13 @@ class Step:
     def assign(self, tasks: Sequence[Task]) -> None:
         """Give each device its task."""
         self.members = [Member(self, rank, task) for rank, task in enumerate(tasks)]
+
+    def on_stop(self, wake: Callable[[], object]) -> int | None:
+        """Register `wake` with `cancellation`. Either it runs after a stop, or `stopped` is set."""
+        token = self.cancellation.register(wake)
+        if token is None:
+            self.stop()  # the canceller may not have got round to it yet
+        return token
 
     def block(self, member: Member, wait: Wait) -> None:
         """Under the lock, note that `member` is about to park until `wait` ends."""
