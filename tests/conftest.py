@@ -1,4 +1,5 @@
 import gc
+import sys
 import threading
 
 import pytest
@@ -32,3 +33,12 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture
+def eager_switching():
+    """Threads change places as often as they can, so that races show."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(interval)

@@ -1,0 +1,171 @@
+import contextvars
+import sys
+import threading
+import traceback
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from device_thread import (
+    CancellationManager,
+    CancelledError,
+    DeadlineExceededError,
+    DeviceThread,
+    FailedPreconditionError,
+    InvalidArgumentError,
+)
+
+
+class Data:
+    pass
+
+
+@pytest.fixture
+def thread():
+    with DeviceThread("CPU:7") as thread:
+        yield thread
+
+
+def run(thread, fn, *args, **options):
+    thread.start_execute(fn, *args, **options)
+    return thread.join()
+
+
+def test_all_work_runs_on_one_named_thread(thread):
+    worker = run(thread, threading.current_thread)
+    assert worker is run(thread, threading.current_thread)
+    assert worker.name == "CPU:7"
+
+
+def test_work_runs_in_a_copy_of_the_callers_context(thread):
+    variable = contextvars.ContextVar("variable")
+    variable.set("host")
+    assert run(thread, variable.set, "worker").old_value == "host"
+    assert run(thread, variable.get) == variable.get() == "host"
+
+
+@pytest.mark.parametrize("kind", [KeyError, SystemExit, KeyboardInterrupt, StopIteration])
+def test_join_raises_the_works_own_exception_and_the_thread_lives_on(thread, kind):
+    def fail():
+        raise kind("mine")
+
+    with pytest.raises(kind, match="mine") as caught:
+        run(thread, fail)
+    assert traceback.extract_tb(caught.tb)[-1].name == "fail"
+    assert run(thread, pow, 2, 3) == 8
+
+
+def test_a_join_that_times_out_can_be_repeated(thread, release):
+    thread.start_execute(release.wait)
+    with pytest.raises(DeadlineExceededError, match="CPU:7"):
+        thread.join(0.01)
+    release.set()
+    assert thread.join() is True
+
+
+def test_the_worker_cancels_the_manager_before_anybody_joins(thread):
+    manager = CancellationManager()
+    run(thread, list, cancellation=manager)
+    assert not manager.is_cancelled
+    thread.start_execute(lambda: 1 / 0, cancellation=manager)
+    assert manager.wait(10)
+    with pytest.raises(ZeroDivisionError):
+        thread.join()
+
+
+def test_a_cancelled_manager_runs_nothing(thread):
+    manager, ran = CancellationManager(), []
+    manager.start_cancel("too late")
+    with pytest.raises(CancelledError, match="too late"):
+        run(thread, ran.append, 1, cancellation=manager)
+    assert ran == []
+
+
+def test_each_start_is_joined_exactly_once(thread):
+    thread.start_execute(str, 1)
+    with pytest.raises(FailedPreconditionError, match="join"):
+        thread.start_execute(str, 2)
+    assert thread.join() == "1"
+    with pytest.raises(FailedPreconditionError, match="nothing to join"):
+        thread.join()
+
+
+def test_a_start_from_another_thread_waits_for_the_join(thread):
+    thread.start_execute(str, 1)
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(run, thread, str, 2)
+        with pytest.raises(TimeoutError):
+            second.result(0.05)
+        assert thread.join() == "1"
+        assert second.result() == "2"
+
+
+def test_many_callers_each_get_their_own_result(thread, eager_switching):
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda n: run(thread, int, n), range(300))) == list(range(300))
+
+
+def test_work_cannot_wait_for_its_own_thread(thread):
+    for call in (thread.join, lambda: thread.start_execute(list)):
+        with pytest.raises(FailedPreconditionError, match="itself"):
+            run(thread, call)
+
+
+def test_close_ends_the_thread_and_started_work_can_still_be_joined(thread):
+    thread.start_execute(threading.current_thread)
+    thread.close()
+    assert not thread.join().is_alive()
+    with pytest.raises(FailedPreconditionError, match="closed"):
+        thread.start_execute(list)
+
+
+def test_a_start_that_races_with_close_is_refused_or_runs(thread):
+    closer = threading.Thread(target=thread.close)
+
+    def close_just_before_queueing(frame, event, function):
+        if event == "c_call" and function.__name__ == "put":
+            closer.start()
+            closer.join(0.05)
+
+    sys.setprofile(close_just_before_queueing)
+    try:
+        thread.start_execute(str, 1)
+    finally:
+        sys.setprofile(None)
+    closer.join()
+    assert thread.join(10) == "1"
+
+
+def test_an_exception_leaves_the_with_block_though_the_work_is_stuck(release):
+    with pytest.raises(KeyError), DeviceThread("stuck") as thread:
+        thread.start_execute(release.wait)
+        raise KeyError
+
+
+def test_a_dropped_thread_ends(no_collector):
+    worker = run(DeviceThread("dropped"), threading.current_thread)
+    worker.join(10)
+    assert not worker.is_alive()
+
+
+@pytest.mark.parametrize("fn", [lambda data: data, lambda data: 1 / 0], ids=["ok", "failed"])
+def test_an_idle_thread_holds_no_data(thread, no_collector, fn):
+    data, freed = Data(), threading.Event()
+    weakref.finalize(data, freed.set)
+    try:  # noqa: SIM105 (nothing may keep the exception)
+        run(thread, fn, data, cancellation=CancellationManager())
+    except ZeroDivisionError:
+        pass
+    del data
+    assert freed.wait(10)
+
+
+def test_bad_arguments_are_named_and_start_nothing(thread):
+    with pytest.raises(InvalidArgumentError, match="fn"):
+        thread.start_execute(3)
+    with pytest.raises(InvalidArgumentError, match="cancellation"):
+        thread.start_execute(list, cancellation=True)
+    with pytest.raises(InvalidArgumentError, match="timeout"):
+        thread.join(float("nan"))
+    assert run(thread, list) == []
