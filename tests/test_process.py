@@ -122,7 +122,9 @@ def test_ctrl_c_at_any_moment_of_a_wait_leaves_the_device_working():
                 if event in ("call", "c_return") and next(events) == moment:
                     raise KeyboardInterrupt
 
-            device.start_execute(pdev.sleep, 0.002)
+            begun = threading.Event()
+            device.start_execute(lambda: begun.set() or pdev.sleep(0.01))
+            begun.wait()
             try:
                 sys.setprofile(interrupt)
                 device.join()
