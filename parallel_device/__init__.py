@@ -98,3 +98,7 @@ __all__ = [
 ]
 
 _logger.disable(__name__)
+
+# Tracebacks name an error by the module that users import it from.
+for _error in (Cancelled, ParallelDeviceError, *ParallelDeviceError.__subclasses__()):
+    _error.__module__ = __name__

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
 import threading
@@ -51,32 +50,28 @@ class StepFuture(Future[Any]):
         self.runner = runner
         self.step = request.step
         self.owed_to_join = request.call == "start_execute"
-        self._request: list[Request] = [request]  # whoever pops it runs it or cancels it
+        self._request: Request | None = request  # until it has left the sequence
+        self._claimed = False  # guarded by `_condition`: it has begun, or been seen to be cancelled
         self._interrupt: BaseException | None = None  # set before it reaches the step
         super().add_done_callback(lambda _: runner.sequence.changed.notify())
 
     def run(self) -> None:
-        """Perform the step, whose turn has come, unless somebody else has claimed it."""
-        request = self._claim()
-        if request is None:
-            return
+        """Perform the step, whose turn has come. A repeated call only tidies up."""
+        request = self._request
         try:
-            self.set_running_or_notify_cancel()
-            self._settle(request)
+            if request is not None and self._claim():
+                self._settle(request)
         finally:
-            self._retire(request)
+            self._retire()
 
     def cancel(self) -> bool:
-        request = self._claim()
-        if request is None:
-            return self.cancelled()
+        # If Ctrl-C cuts this short, `run` finishes the job when the step's turn comes.
         try:
-            request.step.dispose()
-            super().cancel()
+            return super().cancel()
         finally:
-            self.set_running_or_notify_cancel()  # or `wait` and `as_completed` would never hear
-            self._retire(request)
-        return True
+            if self.cancelled():
+                self._claim()  # or `wait` and `as_completed` would never hear
+                self._retire()
 
     def interrupt(self, error: BaseException) -> None:
         """Stop the step because of Ctrl-C in the host, which gets the step's report."""
@@ -127,10 +122,11 @@ class StepFuture(Future[Any]):
             raise cancelled_error(self.step.title, None)
         return self._exception is not None
 
-    def _claim(self) -> Request | None:
-        with contextlib.suppress(IndexError):
-            return self._request.pop()
-        return None
+    def _claim(self) -> bool:
+        """Return True once, if the step may run."""
+        with self._condition:
+            first, self._claimed = not self._claimed, True
+            return first and self.set_running_or_notify_cancel()
 
     def _settle(self, request: Request) -> None:
         try:
@@ -152,10 +148,13 @@ class StepFuture(Future[Any]):
             self.runner.ledger.record(error, self)
             self.set_exception(error)
 
-    def _retire(self, request: Request) -> None:
-        self._interrupt = request.wake = None
-        self.runner.ledger.remove(self)
-        self.runner.sequence.leave(request)
+    def _retire(self) -> None:
+        request = self._request
+        if request is not None:
+            request.step.dispose()
+            self.runner.ledger.remove(self)
+            self.runner.sequence.leave(request)
+            self._request = self._interrupt = request.wake = None
 
 
 class Ledger:

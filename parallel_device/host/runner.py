@@ -11,7 +11,12 @@ from typing import Any
 from loguru import logger
 
 from device_thread import DeviceThread
-from device_thread.errors import CancelledError, DeadlineExceededError, FailedPreconditionError
+from device_thread.errors import (
+    Cancelled,
+    CancelledError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+)
 from device_thread.handshake import Handshake
 from device_thread.thread import SHORT_GRACE
 from parallel_device.host import waiting
@@ -104,7 +109,9 @@ class Runner:
         self.require_drivable(call)
         try:
             return self.sequence.changed.wait_until(condition, call, seconds)
-        except KeyboardInterrupt as interrupt:
+        except (Cancelled, FailedPreconditionError):
+            raise  # from the wait itself: this caller may not go on waiting
+        except BaseException as interrupt:  # Ctrl-C, or whatever a signal handler raised
             futures = self.ledger.unfinished()
             for future in reversed(futures):
                 future.interrupt(interrupt)

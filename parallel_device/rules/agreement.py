@@ -92,11 +92,15 @@ def axis_of(leaf: Leaf, axis: int, name: str = "axis") -> int:
     ndim = len(shape(leaf))
     if -ndim <= axis < ndim:
         return axis % ndim
-    if ndim:
-        remedy = f"Choose an axis from {-ndim} to {ndim - 1}."
-    else:
-        remedy = "It is a scalar. A list of numbers is a tree; for an array, use np.asarray."
-    raise UnfitLeafError(f"is {trees.describe(leaf)}, which has no {name}={axis}. {remedy}")
+    if not ndim:
+        raise UnfitLeafError(
+            f"is a scalar, which has no {name}={axis}. "
+            "A list of numbers is a tree of scalars; for an array, use np.asarray."
+        )
+    raise UnfitLeafError(
+        f"is {trees.describe(leaf)}, which has no {name}={axis}. "
+        f"Choose an axis from {-ndim} to {ndim - 1}."
+    )
 
 
 def as_arrays(column: Sequence[Leaf]) -> Sequence[Array]:

@@ -17,15 +17,12 @@ class Barrier(Rule):
 
     name = "barrier"
 
-    def receives(self, position: int) -> bool:
-        return False
-
     def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
-        return column
+        return [None] * meeting.size
 
 
 @dataclass(slots=True)
-class AssertReplicated(Barrier):
+class AssertReplicated(Rule):
     """`all(np.array_equal(x, xs[0], equal_nan=True) for x in xs)`."""
 
     name = "assert_replicated"
@@ -44,7 +41,7 @@ class AssertReplicated(Barrier):
                     f"{differs.sum()} of {differs.size} elements differ. "
                     "Replicas drift when an update uses a local value that was not all-reduced.",
                 )
-        return column
+        return [None] * meeting.size
 
 
 def differences(a: Array, b: Array) -> Array:

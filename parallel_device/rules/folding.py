@@ -56,6 +56,7 @@ class Fold:
         self._is_plain = self.wide == dtype
         # NumPy rounds a complex product differently in place, and in slices of some lengths.
         self._is_fussy = op == "prod" and dtype.kind == "c"
+        self.most_at_once = math.inf if self._is_fussy else arrays.LARGE_BYTES  # else in slices
 
     def prefixes(self, values: Sequence[Array]) -> list[Array]:
         """Fold the first value, the first two, and so on, each into a new array."""
@@ -71,16 +72,17 @@ class Fold:
         return total.astype(self.dtype, order="C", copy=False)
 
     def whole(self, values: Sequence[Array], weights: Sequence[float] | None = None) -> Array:
-        """Fold the values into a new array."""
+        """Fold the values into a new read-only array."""
+        first = values[0]
         if self._is_fussy:
-            return np.array(functools.reduce(self.ufunc, values), self.dtype, order="C")
-        total = np.empty(values[0].shape, self.dtype)
-        self.into(total, values, weights)
-        return total
-
-    def is_large(self, value: Array) -> bool:
-        """Whether values like this one are worth folding in slices."""
-        return value.nbytes > arrays.LARGE_BYTES and not self._is_fussy
+            total = np.array(functools.reduce(self.ufunc, values), self.dtype, order="C")
+        elif first.nbytes < arrays.ALIGNED_BYTES:
+            total = np.empty(first.shape, self.dtype)
+            self.into(total, values, weights)
+        else:
+            total, window = arrays.allocate(first.shape, self.dtype)
+            self.into(window, values, weights)
+        return arrays.freeze(total)
 
     def in_slices(
         self,

@@ -31,8 +31,8 @@ class Broadcast(Rule):
     name = "broadcast"
     root: int
 
-    def gives(self, position: int) -> bool:
-        return position == self.root
+    def giver(self) -> int:
+        return self.root
 
     def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
         return [arrays.snapshot(column[0], meeting.jobs)] * meeting.size
@@ -68,8 +68,8 @@ class Gather(AllGather):
     name = "gather"
     root: int
 
-    def receives(self, position: int) -> bool:
-        return position == self.root
+    def receiver(self) -> int:
+        return self.root
 
 
 @dataclass(slots=True)

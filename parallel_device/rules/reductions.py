@@ -12,7 +12,7 @@ import numpy as np
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays, trees
 from parallel_device.rules.agreement import DisagreementError
-from parallel_device.rules.folding import fold_for
+from parallel_device.rules.folding import UFUNCS, fold_for
 from parallel_device.rules.rule import Agenda, Rule
 from parallel_device.rules.trees import SCALARS, Array, Leaf, Structure, UnfitLeafError
 
@@ -33,16 +33,19 @@ class Reduction(Rule):
 
     def total(self, column: Sequence[Leaf], meeting: Agenda) -> Leaf:
         """The fold of the whole column."""
-        if type(column[0]) in SCALARS:
+        first = column[0]
+        if type(first) in SCALARS:
             if self._is_exact(column):
                 return functools.reduce(_EXACT[self.op], column)
             return self.total(_numbers(column), meeting).item()
-        agreement.same_shape(column, _SAME_SHAPE)
-        fold = fold_for(self.op, column[0].dtype)
-        values, weights = _weighted(column, meeting)
-        if not fold.is_large(column[0]):
-            return arrays.freeze(fold.whole(values, weights))
-        total, window = arrays.allocate(column[0].shape, fold.dtype)
+        for leaf in column:
+            if leaf.shape != first.shape:
+                agreement.same_shape(column, _SAME_SHAPE)
+        fold = fold_for(self.op, first.dtype)
+        values, weights = (column, None) if meeting.prepared is None else _weighted(column, meeting)
+        if first.nbytes <= fold.most_at_once:
+            return fold.whole(values, weights)
+        total, window = arrays.allocate(first.shape, fold.dtype)
         fold.in_slices([window], values, weights, meeting.jobs)
         return total
 
@@ -58,9 +61,12 @@ class AllReduce(Reduction):
     name = "all_reduce"
 
     def prepare(self, meeting: Agenda) -> None:
-        weights = [offer.own for offer in meeting.offers]
-        if weights.count(None) == len(weights):
+        for offer in meeting.offers:
+            if offer.own is not None:
+                break
+        else:
             return
+        weights = [offer.own for offer in meeting.offers]
         if None in weights:
             sides = ["no weight" if weight is None else "a weight" for weight in weights]
             raise DisagreementError("weight", sides, "Pass a weight on every device or on none.")
@@ -85,16 +91,20 @@ class AllReduce(Reduction):
         targets = [out for out in outs if out is not None]
         values, weights = _weighted(column, meeting)
         total = None
-        if fold.is_large(column[0]):
+        if column[0].nbytes > fold.most_at_once:
             if len(targets) < len(outs):
                 total, window = arrays.allocate(column[0].shape, fold.dtype)
                 targets.insert(0, window)
             fold.in_slices(targets, values, weights, meeting.jobs)
         else:
-            total = arrays.freeze(fold.whole(values, weights))
+            total = fold.whole(values, weights)
             for out in targets:
                 arrays.fill(out, total, meeting.jobs)
         return [total if out is None else out for out in outs]
+
+
+ALL_REDUCE = {op: AllReduce(op) for op in UFUNCS}
+"""One rule for each operator, so that the commonest call matches by identity."""
 
 
 @dataclass(slots=True)
@@ -104,8 +114,8 @@ class Reduce(Reduction):
     name = "reduce"
     root: int
 
-    def receives(self, position: int) -> bool:
-        return position == self.root
+    def receiver(self) -> int:
+        return self.root
 
     def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
         return [self.total(column, meeting)] * meeting.size

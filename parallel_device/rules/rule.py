@@ -36,13 +36,13 @@ class Rule(ABC):
         The column has one dtype, and is either all arrays or all Python scalars.
         """
 
-    def gives(self, position: int) -> bool:
-        """Whether this member's `x` counts."""
-        return True
+    def giver(self) -> int | None:
+        """The only member whose `x` counts, or `None` if all do."""
+        return None
 
-    def receives(self, position: int) -> bool:
-        """Whether this member gets a result rather than `None`."""
-        return True
+    def receiver(self) -> int | None:
+        """The only member that gets a result, or `None` if all do."""
+        return None
 
     def prepare(self, meeting: Agenda) -> None:  # noqa: B027 (most rules have nothing to do)
         """Check and work out whatever is common to all leaves."""
@@ -79,29 +79,41 @@ class Agenda:
 
 def perform(offers: Sequence[Offer]) -> Jobs:
     """Check a collective, and set every offer's result. The results are whole once the jobs ran."""
-    same_call(offers)
-    rule = offers[0].rule
-    givers = [offer for position, offer in enumerate(offers) if rule.gives(position)]
-    if len(givers) > 1 and any(offer.structure is not None for offer in givers):
-        agreement.same_structure([(offer.leaves, offer.structure) for offer in givers])
+    first = offers[0]
+    rule = first.rule
+    for offer in offers:
+        if offer.rule is not rule or offer.label != first.label:
+            same_call(offers)
+            break
+    giver, receiver = rule.giver(), rule.receiver()
+    givers = offers if giver is None else [offers[giver]]
+    structure = givers[0].structure
+    everyones_leaves = []
+    for offer in givers:
+        if offer.structure != structure:
+            agreement.same_structure([(each.leaves, each.structure) for each in givers])
+        everyones_leaves.append(offer.leaves)
     meeting = Agenda(offers, len(offers), [])
     rule.prepare(meeting)
-    results = []
+    rows = []
     try:
-        for column in zip(*[offer.leaves for offer in givers], strict=True):
-            results.append(_apply(rule, column, meeting))
+        for column in zip(*everyones_leaves):  # noqa: B905 (equal, and `strict` is slow)
+            rows.append(_apply(rule, column, meeting))
             meeting.index += 1
     except DisagreementError as disagreement:
-        disagreement.where = trees.path("x", givers[0].structure, meeting.index)
+        disagreement.where = trees.path("x", structure, meeting.index) if structure else ""
         raise
     except UnfitLeafError as unfit:
-        where = trees.path("x", givers[0].structure, meeting.index)
+        where = trees.path("x", structure, meeting.index)
         raise InvalidArgumentError(f"in {rule.name}, {where} {unfit}") from None
-    for position, offer in enumerate(offers):
-        if rule.receives(position):
+    for position in range(len(offers)) if receiver is None else (receiver,):
+        offer = offers[position]
+        if structure is None:
+            offer.result = rows[0][position]
+        else:
             # A member's own structure keeps the order of its own dict keys.
-            structure = (offer if len(givers) > 1 else givers[0]).structure
-            offer.result = trees.unflatten(structure, [row[position] for row in results])
+            own = offer.structure if giver is None else structure
+            offer.result = trees.unflatten(own, [row[position] for row in rows])
     return meeting.jobs
 
 

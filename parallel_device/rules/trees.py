@@ -1,6 +1,7 @@
 """Trees of arrays and scalars: taking them apart, and naming their parts in messages."""
 
 import json
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -90,7 +91,8 @@ def require_plain_elements(array: Array | np.generic) -> None:
             f"is an object array of shape {array.shape}, and devices would share its objects. "
             "Give it a numeric or text dtype with astype."
         )
-    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+    # Touching `np.ma` would import it, and until somebody has, there are no masked arrays.
+    if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):
         raise UnfitLeafError(
             f"is a masked array of shape {array.shape}, and its mask would be lost. "
             "Pass its .filled(...) values, or its data and mask as two arrays."

@@ -62,7 +62,7 @@ def explain_stuck(step: Step, stuck: Mapping[int, Wait]) -> tuple[type[Exception
 
     if gone:
         verb = "has" if len(gone) == 1 else "have"
-        headline = f"{listing(gone)} {verb} returned, so the wait on {listing(stuck)} can never end"
+        headline = f"{listing(gone)} {verb} returned, so {listing(stuck)} would wait for ever"
         remedy = (
             "Every member of a group must make each of its collectives, and every recv needs a "
             "send. Look for a loop or a branch that differs by device."

@@ -129,7 +129,8 @@ class Member:
     def park(self) -> None:
         """Wait to be woken, and raise the verdict if there is one."""
         self.step.backend.park(self)
-        self.raise_verdict()
+        if self.verdict is not None:
+            self.raise_verdict()
 
     def raise_verdict(self) -> None:
         """Raise what was decided for this member while it waited, if anything."""
@@ -139,13 +140,12 @@ class Member:
             finally:
                 self.verdict = None
 
-    def require_company(self, call: str) -> None:
-        """Refuse a collective or message call where siblings cannot be counted on."""
-        if self.alone is not None:
-            raise FailedPreconditionError(
-                f"{call} cannot be called inside {self.alone}, which devices do not run together. "
-                "Call it in a function that you pass to device.execute."
-            )
+    def alone_error(self, call: str) -> FailedPreconditionError:
+        """The refusal of a call that needs siblings, where they cannot be counted on."""
+        return FailedPreconditionError(
+            f"{call} cannot be called inside {self.alone}, which devices do not run together. "
+            "Call it in a function that you pass to device.execute."
+        )
 
 
 class Call:
@@ -188,7 +188,8 @@ class Call:
 
     def checkpoint(self) -> None:
         """The cancellation point. It comes after the checks, so that bad arguments are reported."""
-        if self.member.step.stopped:
+        step = self.member.step
+        if step.stopped or step.cancellation.is_cancelled:  # the canceller may be on its way
             raise Cancelled
 
     def __str__(self) -> str:

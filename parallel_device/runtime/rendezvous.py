@@ -101,15 +101,16 @@ def _hold(meeting: Meeting, holder: Member) -> None:
             _work(meeting, holder)
             return
     _dismiss(meeting, holder)
-    holder.raise_verdict()
+    if holder.verdict is not None:
+        holder.raise_verdict()
 
 
 def _recruit(meeting: Meeting, holder: Member, jobs: list[Callable[[], object]]) -> None:
     """Wake as many members as there are cores and jobs for, if the jobs are worth it."""
     backend = holder.step.backend
     meeting.jobs = deque(jobs)
-    given = (trees.nbytes(leaf) for offer in meeting.offers for leaf in offer.leaves)
-    if sum(given) > LARGE_BYTES:
+    given = [trees.nbytes(leaf) for offer in meeting.offers for leaf in offer.leaves]
+    if sum(given) > 2 * LARGE_BYTES:
         others = [call.member for call in meeting.calls if call.member is not holder]
         meeting.crew = others[: min(backend.crew_size, len(jobs)) - 1]
     meeting.working = len(meeting.crew) + 1

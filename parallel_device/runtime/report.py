@@ -6,7 +6,14 @@ import dataclasses
 from typing import Literal, NamedTuple
 
 from device_thread import checks
-from device_thread.errors import InvalidArgumentError, Precedence, cancelled_error
+from device_thread.errors import (
+    DeadlockError,
+    InvalidArgumentError,
+    MismatchError,
+    ParallelDeviceError,
+    Precedence,
+    cancelled_error,
+)
 from parallel_device.runtime import sites
 from parallel_device.runtime.member import Member
 from parallel_device.runtime.step import Step
@@ -77,7 +84,7 @@ def attach(error: BaseException, step: Step) -> None:
         return
     raisers = [member.rank for member in step.members if member.error is error]
     found = [_outcome(member, error) for member in step.members]
-    notes = [*_hints(error, step, raisers), _summary(error, step, raisers), *_stacks(step)]
+    notes = [*_hints(error, step, raisers), _summary(error, step), *_stacks(step)]
 
     # An exception object may be raised again in a later step. Only an inner step's notes stay.
     depth, outer = 0, step.enclosing
@@ -119,11 +126,23 @@ def _outcome(member: Member, chosen: BaseException) -> Outcome:
     return Outcome(member.step.topology.names[member.rank], _state(member), error, calls)
 
 
-def _summary(error: BaseException, step: Step, raisers: list[int]) -> str:
+def _summary(error: BaseException, step: Step) -> str:
+    alike = [member.rank for member in step.members if _is_like(member.error, error)]
     started = f", started at {sites.show(step.origin)}" if step.origin else ""
-    where = f"Raised on {step.topology.listing(raisers)} in" if raisers else "Raised in"
+    where = f"Raised on {step.topology.listing(alike)} in" if alike else "Raised in"
+    headline = f"{where} {step.title}{started}"
+    if len(alike) == len(step.members) and isinstance(error, MismatchError | DeadlockError):
+        return headline  # the message has a table of its own, with all of them
     table = step.topology.table((member.rank, _doing(member, error)) for member in step.members)
-    return f"{where} {step.title}{started}\n{table}"
+    return f"{headline}\n{table}"
+
+
+def _is_like(error: BaseException | None, chosen: BaseException) -> bool:
+    """Whether a device raised the chosen error, or its own copy of one that a group shares."""
+    if error is None or error is chosen:
+        return error is chosen
+    shared = type(error) is type(chosen) and isinstance(error, ParallelDeviceError)
+    return shared and error.args == chosen.args
 
 
 def _doing(member: Member, chosen: BaseException) -> tuple[str, str]:
@@ -162,9 +181,8 @@ def _stacks(step: Step) -> list[str]:
     abandoned = [member.rank for member in step.members if member.abandoned]
     if abandoned:
         notes.append(
-            f"A thread cannot be killed, so {step.topology.listing(abandoned)} will go on with a "
-            "new one, and the old one may still write to memory. "
-            "Call pdev.check_cancelled() in long loops."
+            f"A thread cannot be killed, so that of {step.topology.listing(abandoned)} was left "
+            "behind, and may still write to memory. Call pdev.check_cancelled() in long loops."
         )
     return notes
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import TypeAlias
 
+import numpy as np
+
 import device_thread
 
 Site: TypeAlias = tuple[CodeType, int]
@@ -14,6 +16,7 @@ Site: TypeAlias = tuple[CodeType, int]
 
 _GROUND = os.path.dirname(device_thread.__file__) + os.sep
 _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, _GROUND)
+_INSTALLED = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(np.__path__[0]) + os.sep)
 _MAX_FRAMES = 12
 
 
@@ -53,9 +56,10 @@ def stack(frame: FrameType | None) -> tuple[Site, ...]:
 
 
 def raised_at(error: BaseException) -> Site | None:
-    """The user's innermost line in the traceback of `error`."""
+    """The innermost line in the traceback of `error`, outside installed code if there is one."""
     found = _users((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
-    return found[-1] if found else None
+    written = [site for site in found if not site[0].co_filename.startswith(_INSTALLED)]
+    return (written or found)[-1] if found else None
 
 
 def trimmed(error: BaseException) -> BaseException:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import trees
@@ -20,7 +22,8 @@ class GroupCall(Call):
         member = self.member
         member.recent.append(self)
         try:
-            member.require_company(self.name)
+            if member.alone is not None:
+                raise member.alone_error(self.name)
             over: Over = self.options["over"]
             self.group: Group = member.step.topology.mesh.group(member.rank, over)
         except BaseException as error:
@@ -34,8 +37,11 @@ class GroupCall(Call):
         label = self.options["label"]
         if label is not None and type(label) is not str:
             raise InvalidArgumentError(f"label must be a string, not {checks.shown(label)}")
-        if not rule.gives(self.group.positions[self.member.rank]):
+        giver = rule.giver()
+        if giver is not None and self.group.ranks[giver] != self.member.rank:
             x = ()
+        elif type(x) is np.ndarray and not x.dtype.hasobject:
+            return Offer(rule, label, [x], None)
         return Offer(rule, label, *trees.flatten_data(x, "x"))
 
     def meet(self, offer: Offer) -> Any:

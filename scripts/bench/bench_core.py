@@ -84,37 +84,38 @@ def time_on_devices(call, repeats):
     return pdev.all_reduce(timed(call, repeats)(), "max")
 
 
-def our_all_reduce(device, nbytes, repeats, with_out):
+def our_all_reduce(device, nbytes, repeats, form):
     def measure():
-        x = np.ones(nbytes // 4, np.float32)
-        out = x.copy() if with_out else None
+        x = np.full(nbytes // 4, 0, np.float32)
+        out = {"shared": None, "`out=`": x.copy(), "`out=x`": x}[form]
         return time_on_devices(lambda: pdev.all_reduce(x, out=out), repeats)
 
     return device.collect(measure)[0]
 
 
 def mpi_all_reduce(ranks, nbytes, repeats):
+    """mpi4py's seconds into another buffer, and in place."""
     script = Path(__file__).with_name("mpi_all_reduce.py")
     command = ["mpiexec", "-n", ranks, "-bind-to", "core", sys.executable, script, nbytes, repeats]
-    return float(subprocess.check_output(list(map(str, command)), timeout=300))
+    output = subprocess.check_output(list(map(str, command)), timeout=300)
+    return tuple(map(float, output.split()))
 
 
 def all_reduce():
-    cases = [("4 B", 4, 2000, None, None), ("1 MiB", MIB, 200, 1.5, None)]
-    cases += [("16 MiB", 16 * MIB, 20, 2.5, 1.5)]
+    cases = [("4 B", 4, 2000), ("1 MiB", MIB, 200), ("16 MiB", 16 * MIB, 20)]
+    targets = {("1 MiB", "shared"): 1.5, ("16 MiB", "shared"): 2.5, ("16 MiB", "`out=`"): 1.5}
+    peers = {"shared": "mpi4py, best form", "`out=`": "mpi4py", "`out=x`": "mpi4py in place"}
     with pdev.ParallelDevice(2) as device:
-        for name, nbytes, repeats, shared_target, out_target in cases:
-            times = race(
-                {
-                    "shared": partial(our_all_reduce, device, nbytes, repeats, False),
-                    "out": partial(our_all_reduce, device, nbytes, repeats, True),
-                    "mpi4py": partial(mpi_all_reduce, 2, nbytes, repeats),
-                }
-            )
-            target = shared_target and (">=", shared_target)
-            yield versus(f"All-reduce, {name}", times, "mpi4py", target, ours="shared")
-            target = out_target and (">=", out_target)
-            yield versus(f"All-reduce, {name}, `out=`", times, "mpi4py", target, ours="out")
+        for name, nbytes, repeats in cases:
+            ours = {form: partial(our_all_reduce, device, nbytes, repeats, form) for form in peers}
+            times = race(ours | {"both": partial(mpi_all_reduce, 2, nbytes, repeats)}, 15)
+            times["mpi4py"], times["mpi4py in place"] = zip(*times["both"], strict=True)
+            times["mpi4py, best form"] = list(map(min, times["both"]))
+            for form, peer in peers.items():
+                bound = targets.get((name, form))
+                yield versus(
+                    f"All-reduce, {name}, {form}", times, peer, bound and (">=", bound), form
+                )
 
 
 def failure_latency():

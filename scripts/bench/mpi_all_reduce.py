@@ -1,4 +1,4 @@
-"""One round of mpi4py's all-reduce: prints the seconds of the faster of its two buffer forms."""
+"""One round of mpi4py's all-reduce: prints its seconds into another buffer, and in place."""
 
 import sys
 import time
@@ -8,8 +8,7 @@ from mpi4py import MPI
 
 nbytes, repeats = map(int, sys.argv[1:])
 world = MPI.COMM_WORLD
-x = np.zeros(nbytes // 4, np.float32)
-x[:] = 0  # touch the pages
+x = np.full(nbytes // 4, 0, np.float32)  # zeros stay zeros in place
 out = x.copy()
 
 
@@ -23,6 +22,6 @@ def measure(source):
     return world.allreduce(time.perf_counter() - start, MPI.MAX) / repeats
 
 
-best = min(measure(x), measure(MPI.IN_PLACE))
+times = measure(x), measure(MPI.IN_PLACE)
 if world.rank == 0:
-    print(best)
+    print(*times)
