@@ -127,3 +127,12 @@ def print_unraisable(error: BaseException, where: str) -> None:
     if sys.stderr is not None:
         print(f"Exception {where}:", file=sys.stderr)
         traceback.print_exception(error)
+
+
+def brief(error: BaseException) -> str:
+    """An error's class and the start of its message, without running its code."""
+    text = error.args[0] if error.args else None
+    if type(text) is not str or not text.strip():
+        return type(error).__name__
+    line = text.strip().splitlines()[0]
+    return f"{type(error).__name__}: {line if len(line) <= 60 else line[:57] + '...'}"

@@ -50,10 +50,12 @@ from parallel_device.spmd.context import (
     rng,
     size,
     sleep,
+    span,
     step_id,
     work,
 )
 from parallel_device.spmd.messages import recv, send
+from parallel_device.spmd.patterns import halo, route
 
 __all__ = [
     "CancellationManager",
@@ -79,6 +81,7 @@ __all__ = [
     "check_cancelled",
     "device_name",
     "gather",
+    "halo",
     "now",
     "outcomes",
     "permute",
@@ -87,12 +90,14 @@ __all__ = [
     "reduce",
     "reduce_scatter",
     "rng",
+    "route",
     "scan",
     "scatter",
     "send",
     "shift",
     "size",
     "sleep",
+    "span",
     "step_id",
     "work",
 ]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from types import TracebackType
@@ -15,17 +16,20 @@ from loguru import logger
 from device_thread import checks
 from device_thread.cancellation import CancellationManager, optional_manager
 from device_thread.errors import InvalidArgumentError
-from parallel_device.host import packing, sharding
+from parallel_device.host import mapping, packing, sharding
 from parallel_device.host.arguments import Arguments, Placement, checked_placement
+from parallel_device.host.chunk_results import Output, Total
 from parallel_device.host.request import Request
 from parallel_device.host.runner import Runner
 from parallel_device.host.tensor import ParallelTensor
 from parallel_device.rules.mesh import Over
+from parallel_device.runtime import trace_files
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import this_thread
 from parallel_device.runtime.step import Setting, Step
 from parallel_device.runtime.threads import ThreadBackend
 from parallel_device.runtime.topology import Devices, Topology
+from parallel_device.runtime.trace import Recorder
 
 
 class ParallelDevice:
@@ -71,6 +75,7 @@ class ParallelDevice:
         if initializer is not None:
             checks.function(initializer, "initializer")
 
+        self._recorders: list[Recorder] = []  # of the open traces; each use of it is one step
         backend = self._open_backend(blas_threads, initializer)
         self._runner = Runner(Setting(self._topology, backend, seed, patience), limit)
         weakref.finalize(self, self._runner.finalizer())
@@ -245,6 +250,71 @@ class ParallelDevice:
         __tracebackhide__ = True
         self._runner.async_wait(checks.time_limit(timeout, "timeout"))
 
+    # Mapping over rows
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *arrays: Any,
+        out: Any = None,
+        chunk_rows: int | None = None,
+        progress: bool = False,
+    ) -> Any:
+        """Apply a row-wise `fn` to cache-sized chunks of `arrays`, and return host arrays.
+
+        Idle devices take the next chunk, and the bits are the same on any number of devices. `out`
+        receives the result, and may be a memory map. `progress` draws a bar on a terminal.
+
+        >>> import numpy as np
+        >>> with ParallelDevice(2) as device:
+        ...     device.map(np.hypot, np.array([3, 5, 8]), np.array([4, 12, 15]))
+        array([ 5., 13., 17.])
+        """
+        __tracebackhide__ = True
+        chunks = mapping.Chunks("map", arrays, chunk_rows)
+        output = Output(chunks.rows, out, chunks.inputs)
+        return mapping.run(self, "map", fn, chunks, output, progress)
+
+    def map_reduce(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *arrays: Any,
+        op: str = "sum",
+        chunk_rows: int | None = None,
+        progress: bool = False,
+    ) -> Any:
+        """As `map`, but fold the chunks' results in chunk order by "sum", "prod", "min" or "max".
+
+        >>> import numpy as np
+        >>> with ParallelDevice(2) as device:
+        ...     device.map_reduce(lambda x: np.bincount(x, minlength=3), np.arange(1000) % 3)
+        array([334, 333, 333])
+        """
+        __tracebackhide__ = True
+        chunks = mapping.Chunks("map_reduce", arrays, chunk_rows)
+        return mapping.run(self, "map_reduce", fn, chunks, Total(op), progress)
+
+    # Tracing
+
+    @contextlib.contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Record the steps that start within a `with` block, and write them to `path` at its end.
+
+        A name that ends in ".html" gives a self-contained page, and any other Chrome trace JSON,
+        which Perfetto opens. The file is written even if the block fails.
+        """
+        self._runner.require_open("trace")
+        recorder = Recorder()
+        with trace_files.writing(path, recorder, self._topology):
+            self._recorders.append(recorder)
+            try:
+                yield
+                self._runner.settle("trace")
+            finally:
+                self._recorders.remove(recorder)
+
     # Lifetime
 
     def close(self) -> None:
@@ -290,12 +360,17 @@ class ParallelDevice:
             step_id = checks.integer(step_id, "step_id", least=0)
         step = Step(self._runner.setting, seconds, manager, this_thread.member)
         step.id = step_id
+        if self._recorders:
+            step.recorders = tuple(self._recorders)
+            step.name = str(getattr(getattr(fn, "func", fn), "__name__", call))
         wrap = list if call == "collect" else partial(packing.pack_results, self)
         return Request(step, call, arguments.tasks, wrap, numbered=step_id is None)
 
-    def _run(self, call: str, fn: Callable[..., Any], *args: Any) -> Any:
+    def _run(
+        self, call: str, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
         """`execute` for the library's own steps, which take no step id."""
         __tracebackhide__ = True
-        request = self._request(call, fn, args, None)
-        request.numbered = False
+        request = self._request(call, fn, args, kwargs)
+        request.numbered, request.step.name = False, call
         return self._runner.run(request)

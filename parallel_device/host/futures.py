@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from device_thread.errors import (
     CancelledError,
     DeadlineExceededError,
+    brief,
     cancelled_error,
     precedence,
     print_unraisable,
@@ -212,7 +213,7 @@ class Ledger:
         if not unseen:
             return None
         best = min((error for error, _ in unseen), key=precedence)
-        others = [f"{title}: {report.headline(e)}" for e, title in unseen if e is not best]
+        others = [f"{title}: {brief(e)}" for e, title in unseen if e is not best]
         if others:
             rest = [f"and {len(others) - _MAX_LISTED} more"] if len(others) > _MAX_LISTED else []
             lines = ["Other submitted steps failed too:", *others[:_MAX_LISTED], *rest]

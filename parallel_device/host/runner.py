@@ -16,6 +16,7 @@ from device_thread.errors import (
     CancelledError,
     DeadlineExceededError,
     FailedPreconditionError,
+    brief,
 )
 from device_thread.handshake import Handshake
 from device_thread.thread import SHORT_GRACE
@@ -117,6 +118,10 @@ class Runner:
                 future.interrupt(interrupt)
             self.sequence.changed.wait_until(lambda: all(f.done() for f in futures), None)
             raise
+
+    def settle(self, call: str) -> None:
+        """Wait for the steps submitted so far, and leave their errors where they are."""
+        self.wait_until(self._all_finished(), call)
 
     def async_wait(self, seconds: float) -> None:
         """Wait for the steps submitted so far, and raise the best unseen error."""
@@ -227,7 +232,7 @@ class Runner:
         self._end_threads()
         unseen = self.ledger.take_best(closing=True)
         if unseen is not None and unseen is not because and not isinstance(unseen, CancelledError):
-            report.add_note(because, f"A submitted step had failed too: {report.headline(unseen)}")
+            report.add_note(because, f"A submitted step had failed too: {brief(unseen)}")
 
     def _end_threads(self) -> None:
         self.setting.backend.close()

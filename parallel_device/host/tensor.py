@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules.trees import Array, PerDevice, UnfitLeafError
+from parallel_device.host.operations import Operations, TensorUseError, in_place_error
+from parallel_device.rules import trees
+from parallel_device.rules.trees import Array, UnfitLeafError
 from parallel_device.runtime.member import this_thread
 
 if TYPE_CHECKING:
@@ -19,15 +22,17 @@ _SHOWN_CHARACTERS = 72  # of one component
 _HOW_TO_READ = "Use device.unpack(t) for the components, or device.concatenate(t) to join them."
 
 
-class ParallelTensor(PerDevice):
+class ParallelTensor(Operations):
     """An immutable tuple of read-only components with one dtype, one on each device.
 
-    Make one with a device's `split`, `replicate`, `pack` or `execute`.
+    Make one with a device's `split`, `replicate`, `pack` or `execute`. Operators, indexing, NumPy's
+    functions and array methods each run as a step, component by component. In device code, a
+    captured tensor acts as that device's component.
 
     >>> import parallel_device as pdev
     >>> with pdev.ParallelDevice(2) as device:
-    ...     device.split(np.arange(3))
-    ParallelTensor({CPU:0: [0 1], CPU:1: [2]}, shape=(None,), dtype=int64)
+    ...     10 * device.split(np.arange(3)) + 1
+    ParallelTensor({CPU:0: [ 1 11], CPU:1: [21]}, shape=(None,), dtype=int64)
     """
 
     __slots__ = ("__weakref__", "_components", "_device")
@@ -67,11 +72,45 @@ class ParallelTensor(PerDevice):
             )
         return tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True))
 
+    @property
+    def ndim(self) -> int:
+        """The components' number of axes."""
+        return len(self.shape)
+
+    def item(self, *index: int) -> Any:
+        """`ndarray.item`, in device code or on one device."""
+        return self._only("t.item()").item(*index)
+
+    def tolist(self) -> Any:
+        """`ndarray.tolist`, in device code or on one device."""
+        return self._only("t.tolist()").tolist()
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._only("np.asarray(t)"), dtype, copy=copy)
 
     def __bool__(self) -> bool:
         return bool(self._only("bool(t)"))
+
+    def __int__(self) -> int:
+        return int(self._only("int(t)"))
+
+    def __float__(self) -> float:
+        return float(self._only("float(t)"))
+
+    def __complex__(self) -> complex:
+        return complex(self._only("complex(t)"))
+
+    def __index__(self) -> int:
+        return operator.index(self._in_device_code("use as an index"))
+
+    def __format__(self, spec: str) -> str:
+        return format(self._only("formatting"), spec) if spec else str(self)
+
+    def __str__(self) -> str:
+        return repr(self) if self._local_rank() is None else str(self._here())
+
+    def __contains__(self, value: object) -> bool:
+        return value in self._in_device_code("`x in t`")
 
     def __len__(self) -> int:
         return len(self._in_device_code("len(t)"))
@@ -106,6 +145,32 @@ class ParallelTensor(PerDevice):
             shape = ""
         return f"ParallelTensor({{{body}}},{shape} dtype={self.dtype})"
 
+    def _apply(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        refusal: Exception | None = None,
+    ) -> Any:
+        __tracebackhide__ = True
+        device = self._device
+        if this_thread.member is not None:
+            given, structure = trees.flatten((args, kwargs))
+            leaves = [localized(leaf) for leaf in given]
+            args, kwargs = trees.unflatten(structure, leaves)
+            remaining = [leaf for leaf in leaves if type(leaf) is ParallelTensor]
+            if not remaining:
+                if not any(leaf is self for leaf in given):  # NumPy would come straight back here
+                    raise TensorUseError(f"Pass tensors to {name} in a plain list or tuple.")
+                return fn(*args, **(kwargs or {}))
+            device = remaining[0]._device
+        if refusal is not None:
+            raise refusal
+        if kwargs and kwargs.get("out") is not None:
+            raise in_place_error(f"{name} with out=, or as in `array += t`,")
+        return device._run(name, fn, *args, kwargs=kwargs)
+
     def _local_rank(self) -> int | None:
         """The rank whose code is running, if it is code of this tensor's device."""
         member = this_thread.member
@@ -131,15 +196,11 @@ class ParallelTensor(PerDevice):
     def _in_device_code(self, use: str) -> Any:
         rank = self._local_rank()
         if rank is None:
-            raise AmbiguousTensorError(
+            raise TensorUseError(
                 f"{use} is ambiguous for a ParallelTensor, which has a component on each of "
                 f"{len(self._components)} device(s). {_HOW_TO_READ}"
             )
         return self._components[rank]
-
-
-class AmbiguousTensorError(InvalidArgumentError, TypeError):
-    """A tensor was used as one array. It is the `TypeError` that `len` and `iter` promise, too."""
 
 
 def make_tensor(device: ParallelDevice, components: Sequence[Any]) -> ParallelTensor:

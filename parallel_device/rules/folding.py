@@ -3,16 +3,17 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import add, mul
 from typing import Any
 
 import numpy as np
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import arrays
+from parallel_device.rules import agreement, arrays
 from parallel_device.rules.arrays import Jobs
-from parallel_device.rules.trees import Array, UnfitLeafError
+from parallel_device.rules.trees import SCALARS, Array, Leaf, UnfitLeafError
 
 UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -21,6 +22,8 @@ UFUNCS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "mean": np.add,
 }
+EXACT: dict[str, Callable[[int, int], int]] = {"sum": add, "prod": mul, "min": min, "max": max}
+"""For Python ints, which must never wrap round."""
 _KINDS = {"sum": "biufcm", "prod": "biufc", "min": "biufcmM", "max": "biufcmM", "mean": "biufc"}
 
 
@@ -127,3 +130,37 @@ class Fold:
         self.into(total, values, weights)
         for target in targets[direct:]:
             np.copyto(target, total)
+
+
+class RunningTotal:
+    """A fold of values that come one at a time. They must not change afterwards."""
+
+    def __init__(self, op: str) -> None:
+        self._op = op
+        self._first: Leaf = None  # promoted as far as the values so far require
+        self._total: Leaf = None
+
+    def add(self, value: Leaf) -> None:
+        """Check a value against those before it, and fold it in."""
+        if self._total is None:
+            self._first = value
+        first, value = agreement.same_dtype([self._first, value])
+        agreement.same_shape([first, value], "")
+        if type(value) in SCALARS or type(self._first) in SCALARS:
+            self._first = first if type(first) in SCALARS or first.ndim else first[()]
+        if type(value) is int:
+            self._total = value if self._total is None else EXACT[self._op](int(self._total), value)
+            return
+        fold = fold_for(self._op, np.asarray(value).dtype)
+        term = np.asarray(value, fold.wide)
+        earlier = self._total
+        self._total = term if earlier is None else fold.ufunc(np.asarray(earlier, fold.wide), term)
+
+    def result(self) -> Leaf:
+        """The total: a new array, or a scalar of the kind that was added."""
+        if type(self._total) is int:
+            return self._total
+        total = np.array(self._total, fold_for(self._op, np.asarray(self._first).dtype).dtype)
+        if type(self._first) in SCALARS:
+            return total.item()
+        return total[()] if isinstance(self._first, np.generic) else total

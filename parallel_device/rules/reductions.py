@@ -3,8 +3,7 @@
 import functools
 import itertools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,17 +11,11 @@ import numpy as np
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays, trees
 from parallel_device.rules.agreement import DisagreementError
-from parallel_device.rules.folding import UFUNCS, fold_for
+from parallel_device.rules.folding import EXACT, UFUNCS, fold_for
 from parallel_device.rules.rule import Agenda, Rule
 from parallel_device.rules.trees import SCALARS, Array, Leaf, Structure, UnfitLeafError
 
 _SAME_SHAPE = "Every device must pass the same shape. To join different lengths, use all_gather."
-_EXACT: dict[str, Callable[[int, int], int]] = {
-    "sum": operator.add,
-    "prod": operator.mul,
-    "min": min,
-    "max": max,
-}
 
 
 @dataclass(slots=True)
@@ -36,7 +29,7 @@ class Reduction(Rule):
         first = column[0]
         if type(first) in SCALARS:
             if self._is_exact(column):
-                return functools.reduce(_EXACT[self.op], column)
+                return functools.reduce(EXACT[self.op], column)
             return self.total(_numbers(column), meeting).item()
         for leaf in column:
             if leaf.shape != first.shape:
@@ -51,7 +44,7 @@ class Reduction(Rule):
 
     def _is_exact(self, column: Sequence[Leaf]) -> bool:
         """Python ints are folded as Python ints, so that they never wrap round."""
-        return type(column[0]) is int and self.op in _EXACT
+        return type(column[0]) is int and self.op in EXACT
 
 
 @dataclass(slots=True)
@@ -142,7 +135,7 @@ class Scan(Reduction):
     def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
         if type(column[0]) in SCALARS:
             if self._is_exact(column):
-                return list(itertools.accumulate(column, _EXACT[self.op]))
+                return list(itertools.accumulate(column, EXACT[self.op]))
             return [prefix.item() for prefix in self.apply(_numbers(column), meeting)]
         agreement.same_shape(column, _SAME_SHAPE)
         fold = fold_for(self.op, column[0].dtype)

@@ -34,6 +34,14 @@ class PerDevice(ABC):
         """The value on the calling device."""
 
 
+def local(value: Any) -> Any:
+    """An option's value on the calling device, if it has one on each."""
+    try:
+        return value._here() if isinstance(value, PerDevice) else value
+    except UnfitLeafError as unfit:
+        raise InvalidArgumentError(f"an option {unfit}") from None
+
+
 class UnfitLeafError(Exception):
     """A leaf cannot be data. The text goes on from the leaf's name, which the catcher knows."""
 

@@ -124,7 +124,7 @@ def send(message: Message) -> None:
         wait = step.blocked.get(message.to)
         if isinstance(wait, Receive) and wait.tag == message.tag and member.rank in wait.sources:
             wait.message = message
-            _release(step, message.to)
+            step.release(message.to)
             return
         mailboxes.put(message)
         if not mailboxes.is_full(member.rank):
@@ -144,7 +144,7 @@ def receive(call: Call, sources: Collection[int], tag: Tag) -> Message:
         if message is not None:
             sender = message.source
             if isinstance(step.blocked.get(sender), Room) and not mailboxes.is_full(sender):
-                _release(step, sender)
+                step.release(sender)
             return message
         step.block(member, wait)
     member.park()
@@ -158,11 +158,6 @@ def _mailboxes(step: Step) -> Mailboxes:
     if step.mailboxes is None:
         step.mailboxes = Mailboxes(step)
     return step.mailboxes
-
-
-def _release(step: Step, rank: int) -> None:
-    del step.blocked[rank]
-    step.backend.unpark(step.members[rank])
 
 
 def _unread_error(step: Step, messages: list[Message]) -> MismatchError:

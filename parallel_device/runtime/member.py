@@ -13,6 +13,7 @@ from device_thread.errors import Cancelled, FailedPreconditionError, precedence
 from device_thread.gate import Gate
 from parallel_device.rules.rule import Rule, spell
 from parallel_device.runtime import sites
+from parallel_device.runtime.trace import Span
 
 if TYPE_CHECKING:
     from parallel_device.runtime.step import Step
@@ -44,12 +45,21 @@ def current_member(call: str) -> Member:
     return member
 
 
+def identified_member(call: str) -> Member:
+    """As `current_member`, for calls whose result depends on which device makes them."""
+    member = current_member(call)
+    if member.anonymous:
+        raise member.alone_error(call)
+    return member
+
+
 class Member:
     """A device within a step. Its own thread owns the fields, except where a comment says."""
 
     __slots__ = (
         "abandoned",
         "alone",
+        "anonymous",
         "cancelled_in",
         "caught",
         "error",
@@ -60,6 +70,8 @@ class Member:
         "rank",
         "recent",
         "result",
+        "routes",
+        "spans",
         "stack",
         "step",
         "task",
@@ -77,6 +89,8 @@ class Member:
         self.recent: deque[Call] = deque(maxlen=RECENT_CALLS)
         self.cancelled_in: Call | None = None  # where it first received `Cancelled`
         self.alone: str | None = None  # what it is inside of, if that must not talk to siblings
+        self.anonymous = False  # and if that must give the same result on any device
+        self.routes: dict[str, int] = {}  # how many each group has made
         self.generators: dict[str | None, Any] = {}
         self.caught = False  # device code swallowed `error`
         # Set by whoever ends this member's wait, before waking it: what the wait must raise.
@@ -87,6 +101,7 @@ class Member:
         self.finished = False
         self.abandoned = False
         self.stack: tuple[sites.Site, ...] | None = None  # where it was when time ran out
+        self.spans: list[Span] = []  # the open ones, when traced; its own thread adds them freely
 
     def run(self, setup: Callable[[], object] | None = None) -> None:
         """Run the task on the calling thread, which is this device's."""
@@ -112,7 +127,11 @@ class Member:
             setup()
             self.alone = None
         context, fn, args, kwargs = task
-        self.result = context.run(fn, *args, **kwargs)
+        if self.step.recorders:
+            with Span(self, "step", self.step.name, self.step.origin):
+                self.result = context.run(fn, *args, **kwargs)
+        else:
+            self.result = context.run(fn, *args, **kwargs)
 
     def fail(self, error: BaseException) -> None:
         """Stop the step because of `error`, and keep it unless this device has a better one."""
@@ -128,7 +147,11 @@ class Member:
 
     def park(self) -> None:
         """Wait to be woken, and raise the verdict if there is one."""
-        self.step.backend.park(self)
+        if self.step.recorders:
+            with Span(self, "wait", "wait"):
+                self.step.backend.park(self)
+        else:
+            self.step.backend.park(self)
         if self.verdict is not None:
             self.raise_verdict()
 
@@ -142,8 +165,11 @@ class Member:
 
     def alone_error(self, call: str) -> FailedPreconditionError:
         """The refusal of a call that needs siblings, where they cannot be counted on."""
+        why = (
+            "any device may be the one to run" if self.anonymous else "devices do not run together"
+        )
         return FailedPreconditionError(
-            f"{call} cannot be called inside {self.alone}, which devices do not run together. "
+            f"{call} cannot be called inside {self.alone}, which {why}. "
             "Call it in a function that you pass to device.execute."
         )
 
@@ -154,13 +180,14 @@ class Call:
     It outlives the call as a record, so it holds none of the data.
     """
 
-    __slots__ = ("member", "name", "options", "rule", "site")
+    __slots__ = ("member", "name", "options", "rule", "site", "span")
 
     def __init__(self, name: str, **options: Any) -> None:
         self.member = member = current_member(name)
         self.name = name
         self.options = options
         self.rule: Rule | None = None
+        self.span: Span | None = None
         # `execute(pdev.all_reduce, t)` has no line on the device, so the host's stands in.
         self.site = sites.caller(2) or member.step.origin
 
@@ -180,11 +207,22 @@ class Call:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self.span is not None:
+            self.span.detail = str(self)
+            self.span.__exit__(kind, error, traceback)
         if error is not None:
             member = self.member
             if isinstance(error, Cancelled) and member.cancelled_in is None:
                 member.cancelled_in = self
             member.fail(error)
+
+    def record(self) -> None:
+        """Show this call in `outcomes` and in traces."""
+        member = self.member
+        member.recent.append(self)
+        if member.step.recorders:
+            self.span = Span(member, "call", self.name, self.site)
+            self.span.__enter__()
 
     def checkpoint(self) -> None:
         """The cancellation point. It comes after the checks, so that bad arguments are reported."""

@@ -12,6 +12,7 @@ from device_thread.errors import (
     MismatchError,
     ParallelDeviceError,
     Precedence,
+    brief,
     cancelled_error,
 )
 from parallel_device.runtime import sites
@@ -102,15 +103,6 @@ def add_note(error: BaseException, note: str) -> None:
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
 
 
-def headline(error: BaseException) -> str:
-    """An error's class and the start of its message, without running its code."""
-    text = error.args[0] if error.args else None
-    if type(text) is not str or not text.strip():
-        return type(error).__name__
-    line = text.strip().splitlines()[0]
-    return f"{type(error).__name__}: {line if len(line) <= 60 else line[:57] + '...'}"
-
-
 def _state(member: Member) -> State:
     if member.abandoned:
         return "running"
@@ -151,7 +143,7 @@ def _doing(member: Member, chosen: BaseException) -> tuple[str, str]:
     if member.abandoned:
         return "still running, abandoned", sites.show(member.stack[-1] if member.stack else None)
     if error is not None:
-        what = type(error).__name__ if type(error) is type(chosen) else headline(error)
+        what = type(error).__name__ if type(error) is type(chosen) else brief(error)
         after = "" if call is None else f" after it was cancelled in {call.name}"
         site = sites.raised_at(error) or member.step.origin
         return f"failed with {what}{after}", sites.show(site)

@@ -15,7 +15,7 @@ from device_thread.cancellation import CancellationManager
 from device_thread.errors import Cancelled, DeadlineExceededError, Precedence, precedence
 from device_thread.gate import Gate
 from device_thread.thread import SHORT_GRACE
-from parallel_device.runtime import diagnosis, sites
+from parallel_device.runtime import diagnosis, sites, trace
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import Member, Task
 from parallel_device.runtime.topology import Topology
@@ -69,6 +69,8 @@ class Step:
         self.enclosing = enclosing  # the device whose code started this step, if any
         self.origin = sites.caller(2)
         self.id: int | None = None  # set before it begins; the library's own steps have none
+        self.name = ""  # in traces
+        self.recorders: tuple[trace.Recorder, ...] = ()
         self.members: list[Member] = []
         self.changed = Gate()  # opens for whoever waits for the step, when it stops or is over
 
@@ -115,6 +117,11 @@ class Step:
         self.blocked[member.rank] = wait
         if len(self.blocked) == self.unfinished or wait.is_hopeless(self.returned):
             self._end_hopeless_waits()
+
+    def release(self, rank: int) -> None:
+        """Under the lock, end the wait of `rank`, unless a stop has ended it already."""
+        if self.blocked.pop(rank, None) is not None:
+            self.backend.unpark(self.members[rank])
 
     def finish(self, member: Member) -> None:
         """Note that a member has returned or raised."""
@@ -176,6 +183,9 @@ class Step:
             for member in left:
                 member.abandoned = True
             self.over = True
+        for member in left:
+            for outermost in member.spans[:1]:
+                trace.close(member, outermost, "running")
         return [member.rank for member in left]
 
     def dispose(self) -> None:
@@ -212,9 +222,8 @@ class Step:
             kind, text = diagnosis.explain_stuck(self, stuck)
             # Each raises it from its own call, so that the traceback shows the user's line.
             for rank in list(stuck):
-                del self.blocked[rank]
                 self.members[rank].verdict = kind(text)
-                self.backend.unpark(self.members[rank])
+                self.release(rank)
             self._halt(self.setting.grace)
 
     def _note_stacks(self) -> list[int]:

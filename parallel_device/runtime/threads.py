@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 from loguru import logger
 
 from device_thread import DeviceThread, UnavailableError
@@ -13,6 +14,12 @@ from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import Member
 from parallel_device.runtime.step import Step
 from parallel_device.runtime.topology import Topology, available_cores
+
+
+# glibc hands freed memory back to the system once there is twice as much of it as the largest block
+# freed so far. Until such a block, a loop over chunks would fault all its temporaries in anew each
+# time round. This one is never touched, so it costs two system calls.
+np.empty(16 << 20, np.uint8)
 
 
 class ThreadBackend(Backend):

@@ -11,9 +11,9 @@ import numpy as np
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import assertions, folding, movements, reductions
+from parallel_device.rules import assertions, folding, movements, reductions, trees
 from parallel_device.rules.mesh import Over
-from parallel_device.rules.trees import Array, PerDevice
+from parallel_device.rules.trees import Array
 from parallel_device.spmd.group_call import GroupCall
 
 
@@ -136,7 +136,7 @@ def all_to_all(
         offer = call.offer(movements.AllToAll(split, checks.integer(concat_axis, "concat_axis")), x)
         if counts is not None:
             offer.own = movements.checked_counts(
-                _local(counts), call.group, split, offer.leaves, offer.structure
+                trees.local(counts), call.group, split, offer.leaves, offer.structure
             )
         return call.meet(offer)
 
@@ -179,14 +179,10 @@ def assert_replicated(x: Any, *, over: Over = None, label: str | None = None) ->
         call.run(assertions.AssertReplicated(), x)
 
 
-def _local(value: Any) -> Any:
-    return value._here() if isinstance(value, PerDevice) else value
-
-
 def _checked_weight(weight: Any, op: str) -> float:
     if op != "mean":
         raise InvalidArgumentError(f"weight is for op='mean' only, not for op={op!r}")
-    weight = _local(weight)
+    weight = trees.local(weight)
     if isinstance(weight, np.ndarray | np.generic) and weight.ndim == 0:
         weight = weight.item()
     return checks.amount(weight, "weight", "one number")

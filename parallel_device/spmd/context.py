@@ -1,11 +1,15 @@
 """What device code can ask about itself, and how it pauses."""
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 
 from device_thread import checks
-from device_thread.errors import Cancelled
+from device_thread.errors import Cancelled, InvalidArgumentError
 from parallel_device.rules.mesh import Over
-from parallel_device.runtime.member import Call, current_member
+from parallel_device.runtime import sites
+from parallel_device.runtime.member import Call, current_member, identified_member
+from parallel_device.runtime.trace import Span
 
 
 def rank(over: Over = None) -> int:
@@ -16,7 +20,7 @@ def rank(over: Over = None) -> int:
     ...     device.collect(lambda: (pdev.rank(), pdev.rank("tp")))
     [(0, 0), (1, 1), (2, 0), (3, 1)]
     """
-    member = current_member("rank")
+    member = identified_member("rank")
     return member.step.topology.mesh.group(member.rank, over).positions[member.rank]
 
 
@@ -50,7 +54,7 @@ def rng(*, same_over: Over = None) -> "np.random.Generator":
     >>> own[0] == own[1], same[0] == same[1]
     (False, True)
     """
-    member = current_member("rng")
+    member = identified_member("rng")
     step = member.step
     mesh = step.topology.mesh
     group = None if same_over is None else mesh.group(member.rank, same_over, "same_over")
@@ -77,13 +81,15 @@ def sleep(seconds: float) -> None:
         step = member.step
         seconds = checks.amount(seconds, "seconds", finite=False)
         call.options["seconds"] = seconds
-        member.recent.append(call)
+        call.record()
         call.checkpoint()
         with step.lock:
             if step.stopped:
                 raise Cancelled
             step.sleeping.add(member.rank)
-        if not step.backend.park_for(member, seconds):
+        with Span(member, "wait", "wait"):
+            woken = step.backend.park_for(member, seconds)
+        if not woken:
             # If the step stopped just now, its wake-up is never used: nobody parks after a stop.
             with step.lock:
                 step.sleeping.discard(member.rank)
@@ -103,3 +109,11 @@ def now() -> float:
     """This device's clock in seconds. Only differences mean something."""
     member = current_member("now")
     return member.step.backend.now(member)
+
+
+def span(name: str) -> AbstractContextManager[None]:
+    """Name a `with` block of device code in traces. Outside `device.trace` it does nothing."""
+    member = current_member("span")
+    if not isinstance(name, str):
+        raise InvalidArgumentError(f"name must be a string, not {checks.shown(name)}")
+    return Span(member, "span", name, sites.caller() if member.step.recorders else None)

@@ -20,14 +20,14 @@ class GroupCall(Call):
 
     def __enter__(self) -> "GroupCall":
         member = self.member
-        member.recent.append(self)
+        self.record()
         try:
             if member.alone is not None:
                 raise member.alone_error(self.name)
             over: Over = self.options["over"]
             self.group: Group = member.step.topology.mesh.group(member.rank, over)
         except BaseException as error:
-            member.fail(error)
+            self.__exit__(type(error), error, None)
             raise
         return self
 

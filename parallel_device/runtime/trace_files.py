@@ -1,0 +1,66 @@
+"""Writing a recording to a file."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError, brief
+from parallel_device.runtime import report, sites
+from parallel_device.runtime.topology import Topology
+from parallel_device.runtime.trace import Event, Recorder
+
+
+@contextlib.contextmanager
+def writing(path: Any, recorder: Recorder, topology: Topology) -> Iterator[None]:
+    """Write the recording when the block ends. A bad path is refused before any work is lost."""
+    file = _writable(path)
+    try:
+        yield
+    except BaseException as error:
+        try:
+            _write(file, recorder, topology)
+        except OSError as failure:
+            report.add_note(error, f"The trace could not be written: {brief(failure)}")
+        raise
+    _write(file, recorder, topology)
+
+
+def _writable(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgumentError(f"path must be a file name, not {checks.shown(path)}")
+    file = Path(path).absolute()  # the program may change its directory
+    try:
+        file.open("a").close()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InvalidArgumentError(f"cannot write a trace to {str(path)!r}: {reason}") from None
+    return file
+
+
+def _write(file: Path, recorder: Recorder, topology: Topology) -> None:
+    events, dropped = recorder.snapshot()
+    file.write_text(_chrome_json(events, dropped, topology), encoding="utf-8")
+
+
+def _chrome_json(events: list[Event], dropped: int, topology: Topology) -> str:
+    zero = events[0].start if events else 0.0
+    tracks = [
+        {"ph": "M", "name": "thread_name", "pid": 1, "tid": rank + 1, "args": {"name": label}}
+        for rank, label in enumerate(topology.labels)
+    ]
+
+    def slice_of(event: Event) -> dict[str, Any]:
+        # Both ends are rounded to nanoseconds, and not the length, so that slices still nest.
+        start, end = (round((time - zero) * 1e9) for time in (event.start, event.end))
+        args: dict[str, Any] = {"step": event.step_id, "state": event.ending}
+        args |= {"line": sites.show(event.site), "detail": event.detail}
+        place = {"pid": 1, "tid": event.rank + 1, "ts": start / 1e3, "dur": (end - start) / 1e3}
+        return {"ph": "X", "name": event.name, "cat": event.kind, **place, "args": args}
+
+    return json.dumps(
+        {"traceEvents": [*tracks, *map(slice_of, events)], "otherData": {"dropped": dropped}}
+    )
