@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from parallel_device.host.runner import Runner
 
 _MAX_LISTED = 5
+_FUTURES_GLOBALS = vars(sys.modules[Future.__module__])
 
 
 class InheritedFailureError(Exception):
@@ -91,7 +92,7 @@ class StepFuture(Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         # `concurrent.futures.wait` peeks at errors, and nobody has seen one for that.
-        if self._failed(timeout) and sys._getframe(1).f_globals["__name__"] != Future.__module__:
+        if self._failed(timeout) and sys._getframe(1).f_globals is not _FUTURES_GLOBALS:
             self.runner.ledger.retrieve(self._exception)
         return self._exception
 
@@ -146,7 +147,11 @@ class StepFuture(Future[Any]):
         elif error is self._interrupt:
             self.set_exception(cancelled_error(self.step.title, type(error).__name__))
         else:
-            self.runner.ledger.record(error, self)
+            # A cancellation that was passed down is a symptom of what the outer step reports.
+            outer = self.step.enclosing
+            passed_down = outer is not None and outer.step.cancellation.is_cancelled
+            if not (passed_down and isinstance(error, CancelledError)):
+                self.runner.ledger.record(error, self)
             self.set_exception(error)
 
     def _retire(self) -> None:
@@ -207,18 +212,17 @@ class Ledger:
 
     def take_best(self, *, closing: bool) -> BaseException | None:
         """Retrieve all unseen errors, and return the best, with a note that lists the others."""
-        with self._lock:
-            keys = [key for key, (_, _, owed) in self._unseen.items() if closing or not owed]
-            unseen = [self._unseen.pop(key)[:2] for key in keys]
+        unseen = self._take(closing)
         if not unseen:
             return None
         best = min((error for error, _ in unseen), key=precedence)
-        others = [f"{title}: {brief(e)}" for e, title in unseen if e is not best]
-        if others:
-            rest = [f"and {len(others) - _MAX_LISTED} more"] if len(others) > _MAX_LISTED else []
-            lines = ["Other submitted steps failed too:", *others[:_MAX_LISTED], *rest]
-            report.add_note(best, "\n  ".join(lines))
+        _list_on(best, "Other submitted steps failed too:", unseen)
         return best
+
+    def note_unseen(self, because: BaseException) -> None:
+        """Retrieve all unseen errors, and list them on the error that is closing the device."""
+        causes = [pair for pair in self._take(True) if not isinstance(pair[0], CancelledError)]
+        _list_on(because, "A submitted step had failed too:", causes)
 
     def print_unseen(self) -> None:
         """The last resort, for a device that is dropped or left open at exit. It takes no lock."""
@@ -231,3 +235,17 @@ class Ledger:
                 "Call close() or async_wait() to wait for them.",
                 file=sys.stderr,
             )
+
+    def _take(self, closing: bool) -> list[tuple[BaseException, str]]:
+        with self._lock:
+            keys = [key for key, (_, _, owed) in self._unseen.items() if closing or not owed]
+            return [self._unseen.pop(key)[:2] for key in keys]
+
+
+def _list_on(error: BaseException, heading: str, unseen: list[tuple[BaseException, str]]) -> None:
+    # Causes first, so that symptoms cannot crowd them out of the list.
+    ranked = sorted(unseen, key=lambda pair: precedence(pair[0]))
+    others = [f"{title}: {brief(other)}" for other, title in ranked if other is not error]
+    if others:
+        rest = [f"and {len(others) - _MAX_LISTED} more"] if len(others) > _MAX_LISTED else []
+        report.add_note(error, "\n  ".join([heading, *others[:_MAX_LISTED], *rest]))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from device_thread import checks
-from device_thread.errors import InvalidArgumentError
+from device_thread.errors import Cancelled, InvalidArgumentError
 from parallel_device.host.chunk_results import ChunkResults, Rows
 from parallel_device.host.progress import progress_bar
 from parallel_device.host.tensor import ParallelTensor, localized
@@ -92,6 +92,8 @@ def run(
                 point.checkpoint()
             with Span(member, "chunk", str(rows)):
                 done = rows, compute(rows)
+                if member.abandoned:  # the caller has `out` back
+                    raise Cancelled
                 if results.in_order:
                     feed.hand_in(member, index, results.keep(*done))
                 else:

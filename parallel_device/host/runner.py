@@ -16,7 +16,6 @@ from device_thread.errors import (
     CancelledError,
     DeadlineExceededError,
     FailedPreconditionError,
-    brief,
 )
 from device_thread.handshake import Handshake
 from device_thread.thread import SHORT_GRACE
@@ -24,7 +23,6 @@ from parallel_device.host import waiting
 from parallel_device.host.futures import InheritedFailureError, Ledger, StepFuture
 from parallel_device.host.request import Request, deliver
 from parallel_device.host.sequence import StepSequence, closed_error
-from parallel_device.runtime import report
 from parallel_device.runtime.member import this_thread
 from parallel_device.runtime.step import Setting
 
@@ -230,9 +228,7 @@ class Runner:
             request.step.stop(patience=None if isinstance(because, Exception) else SHORT_GRACE)
         self.sequence.changed.wait_until(self.sequence.is_empty, None)
         self._end_threads()
-        unseen = self.ledger.take_best(closing=True)
-        if unseen is not None and unseen is not because and not isinstance(unseen, CancelledError):
-            report.add_note(because, f"A submitted step had failed too: {brief(unseen)}")
+        self.ledger.note_unseen(because)
 
     def _end_threads(self) -> None:
         self.setting.backend.close()

@@ -35,9 +35,10 @@ class ParallelTensor(Operations):
     ParallelTensor({CPU:0: [ 1 11], CPU:1: [21]}, shape=(None,), dtype=int64)
     """
 
-    __slots__ = ("__weakref__", "_components", "_device")
+    __slots__ = ("__weakref__", "_components", "_device", "_replicated")
     _components: tuple[Any, ...]
     _device: ParallelDevice
+    _replicated: bool  # known to be; unguarded, since it only ever becomes true
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("Make a ParallelTensor with device.pack, device.split or device.replicate.")
@@ -176,7 +177,17 @@ class ParallelTensor(Operations):
         member = this_thread.member
         while member is not None and member.step.topology is not self._device._topology:
             member = member.step.enclosing
-        return None if member is None else member.rank
+        if member is None:
+            return None
+        if member.anonymous and not self._replicated:
+            if not all(_is_same(self._components[0], other) for other in self._components[1:]):
+                raise TensorUseError(
+                    f"a ParallelTensor whose components differ was used inside {member.alone}, "
+                    "which any device may be the one to run. Capture device.concatenate(t), or "
+                    "one of t.components."
+                )
+            self._replicated = True
+        return member.rank
 
     def _here(self) -> Any:
         rank = self._local_rank()
@@ -208,6 +219,7 @@ def make_tensor(device: ParallelDevice, components: Sequence[Any]) -> ParallelTe
     tensor = object.__new__(ParallelTensor)
     tensor._device = device
     tensor._components = tuple(components)
+    tensor._replicated = False
     return tensor
 
 
@@ -216,6 +228,14 @@ def localized(value: Any) -> Any:
     while type(value) is ParallelTensor and (rank := value._local_rank()) is not None:
         value = value._components[rank]
     return value
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if type(a) is ParallelTensor or type(b) is ParallelTensor:
+        return a is b
+    if a.__array_interface__ == b.__array_interface__:  # one memory, perhaps too large to read
+        return True
+    return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
 
 
 def _brief(component: Any) -> str:

@@ -151,6 +151,8 @@ class RunningTotal:
         if type(value) is int:
             self._total = value if self._total is None else EXACT[self._op](int(self._total), value)
             return
+        if type(self._total) is int:  # exact so far, so it may have outgrown the value's dtype
+            agreement.same_dtype([self._total, value])
         fold = fold_for(self._op, np.asarray(value).dtype)
         term = np.asarray(value, fold.wide)
         earlier = self._total
