@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from parallel_device import DeadlineExceededError, outcomes
@@ -29,12 +29,17 @@ _MAX_STACKS = 8
 
 
 @contextlib.contextmanager
-def time_limit(seconds: float | None) -> Iterator[None]:
-    """Limit the block, and the exit that follows it, to `seconds`. For the main thread only."""
+def time_limit(
+    seconds: float | None, before_exit: Callable[[BaseException], object] = lambda error: None
+) -> Iterator[None]:
+    """Limit the block, and the exit that follows it, to `seconds`. For the main thread only.
+
+    The second stage skips all clean-up but `before_exit`, which its thread calls with the error.
+    """
     if seconds is None:
         yield
         return
-    watchdog = _Watchdog(seconds)
+    watchdog = _Watchdog(seconds, before_exit)
     try:
         try:
             yield
@@ -51,7 +56,8 @@ def time_limit(seconds: float | None) -> Iterator[None]:
 
 
 class _Watchdog:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, before_exit: Callable[[BaseException], object]) -> None:
+        self._before_exit = before_exit
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds
         self.error = DeadlineExceededError(
@@ -101,6 +107,7 @@ class _Watchdog:
                 self.error.add_note(f"Stack of the host (most recent call last):\n{host}")
                 failures.show(self.explained())
             failures.flush_output()
+            self._before_exit(self.error)
         finally:
             os._exit(Status.FAILED)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import deque
 from types import TracebackType
@@ -22,6 +23,8 @@ Kind: TypeAlias = Literal["step", "span", "chunk", "call", "wait"]
 """Steps, spans and chunks are the user's code. A call is ours, and a wait is its idle part."""
 Ending: TypeAlias = Literal["ok", "failed", "cancelled", "running"]
 
+_numbers = itertools.count()
+
 
 class Event(NamedTuple):
     """A stretch of one device's time. Those of one device nest."""
@@ -34,35 +37,50 @@ class Event(NamedTuple):
     step_id: int | None
     site: sites.Site | None
     ending: Ending
-    detail: str  # the call with its options, or the error
+    detail: str  # the call with its options, and the error on a line of its own
+    depth: int  # how many events of its device enclose it
+    number: int  # counts up as events begin, which orders those that begin at one instant
 
 
 class Recorder:
     """The events of one `with device.trace(...)` block."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # guards both fields below
+        self._lock = threading.Lock()  # guards the fields below
+        self._open: set[Span] = set()
         self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self._count = 0
 
-    def add(self, event: Event) -> None:
-        """Record an event."""
+    def begin(self, span: Span) -> None:
+        """Note that a span is open."""
         with self._lock:
+            self._open.add(span)
+
+    def end(self, span: Span, event: Event) -> None:
+        """Record what has become of an open span."""
+        with self._lock:
+            self._open.discard(span)
             self._events.append(event)
             self._count += 1
 
     def snapshot(self) -> tuple[list[Event], int]:
-        """The events, outer before inner, and how many older ones were dropped."""
+        """The events in the order in which they began, and how many older ones were dropped.
+
+        Spans that are still open are among them, as running until now.
+        """
         with self._lock:
-            events, count = list(reversed(self._events)), self._count
-        # An outer event is added last, so this order also holds between events of equal times.
-        return sorted(events, key=lambda event: (event.start, -event.end)), count - len(events)
+            events, dropped = list(self._events), self._count - len(self._events)
+            # Inner ones read the clock first, so that they end within their outer ones.
+            for span in sorted(self._open, key=lambda span: -span.number):
+                events.append(span.event(span.member.step.backend.now(span.member), "running"))
+        events.sort(key=lambda event: (event.start, event.number))
+        return events, dropped
 
 
 class Span:
     """A context manager that records its block, if the member's step is being traced."""
 
-    __slots__ = ("detail", "kind", "member", "name", "site", "start")
+    __slots__ = ("depth", "detail", "kind", "member", "name", "number", "site", "start")
 
     def __init__(
         self, member: Member, kind: Kind, name: str, site: sites.Site | None = None
@@ -77,6 +95,9 @@ class Span:
         member = self.member
         if member.step.recorders:
             self.start = member.step.backend.now(member)
+            self.depth, self.number = len(member.spans), next(_numbers)
+            for recorder in member.step.recorders:
+                recorder.begin(self)
             member.spans.append(self)
 
     def __exit__(
@@ -91,24 +112,40 @@ class Span:
             elif isinstance(error, Cancelled):
                 close(self.member, self, "cancelled")
             else:
-                self.detail = f"{self.detail}\n{brief(error)}".strip()
-                close(self.member, self, "failed")
+                close(self.member, self, "failed", brief(error))
+
+    def event(self, end: float, ending: Ending, error: str = "") -> Event:
+        """The record of this span. A long call is cut short to leave room for its error."""
+        detail = self.detail[:MAX_TEXT]
+        if error:
+            detail = f"{detail[: max(MAX_TEXT - len(error) - 1, 0)]}\n{error}".strip()[:MAX_TEXT]
+        member = self.member
+        return Event(
+            member.rank,
+            self.kind,
+            self.name[:MAX_TEXT],
+            self.start,
+            end,
+            member.step.id,
+            self.site,
+            ending,
+            detail,
+            self.depth,
+            self.number,
+        )
 
 
-def close(member: Member, span: Span, ending: Ending) -> None:
+def close(member: Member, span: Span, ending: Ending, error: str = "") -> None:
     """Record a span that is still open, and first any inside it that were left open."""
     step = member.step
-    end = step.backend.now(member)
     # Under the lock, because the host closes the spans of a member that it abandons.
     with step.lock:
         if span not in member.spans:
             return
         first = member.spans.index(span)
         closed, member.spans[first:] = member.spans[first:], []
+        end = step.backend.now(member)
     for each in reversed(closed):
-        name, detail = each.name[:MAX_TEXT], each.detail[:MAX_TEXT]
-        event = Event(
-            member.rank, each.kind, name, each.start, end, step.id, each.site, ending, detail
-        )
+        event = each.event(end, ending, error)
         for recorder in step.recorders:
-            recorder.add(event)
+            recorder.end(each, event)

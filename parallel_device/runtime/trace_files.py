@@ -1,6 +1,7 @@
 """Writing a recording to a file."""
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -43,7 +44,13 @@ def _writable(path: Any) -> Path:
 
 def _write(file: Path, recorder: Recorder, topology: Topology) -> None:
     events, dropped = recorder.snapshot()
-    file.write_text(_chrome_json(events, dropped, topology), encoding="utf-8")
+    if file.name.lower().endswith(".html"):
+        from parallel_device.runtime import trace_page  # most programs never need it
+
+        text = trace_page.render(events, topology.labels, title=file.stem, dropped=dropped)
+    else:
+        text = _chrome_json(events, dropped, topology)
+    file.write_text(text, encoding="utf-8")
 
 
 def _chrome_json(events: list[Event], dropped: int, topology: Topology) -> str:
@@ -61,6 +68,6 @@ def _chrome_json(events: list[Event], dropped: int, topology: Topology) -> str:
         place = {"pid": 1, "tid": event.rank + 1, "ts": start / 1e3, "dur": (end - start) / 1e3}
         return {"ph": "X", "name": event.name, "cat": event.kind, **place, "args": args}
 
-    return json.dumps(
-        {"traceEvents": [*tracks, *map(slice_of, events)], "otherData": {"dropped": dropped}}
-    )
+    # One at a time, because as dicts they take several times the memory of their text.
+    lines = ",\n".join(map(json.dumps, itertools.chain(tracks, map(slice_of, events))))
+    return f'{{"otherData": {{"dropped": {dropped}}}, "traceEvents": [\n{lines}\n]}}\n'

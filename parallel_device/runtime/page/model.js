@@ -1,0 +1,100 @@
+// The recording, arranged for drawing and searching. Times are in nanoseconds.
+"use strict";
+
+const LOOKS = { step: "compute", span: "span", chunk: "span", call: "call", wait: "wait" };
+const ENDINGS = { ok: "", failed: "failed", cancelled: "cancelled", running: "still running" };
+const UNITS = [[3.6e12, "h"], [6e10, "min"], [1e9, "s"], [1e6, "ms"], [1e3, "\u00b5s"], [1, "ns"]];
+
+function load({ labels, dropped, texts, rows }) {
+  const lanes = labels.map((label) => ({ label, open: [], tracks: new Map(), busy: 0, waited: 0 }));
+  const events = rows.map(([rank, depth, step, start, end, ...indices]) => {
+    const [kind, ending, name, line, detail] = indices.map((index) => texts[index]);
+    const { open } = lanes[rank];
+    open.length = depth;
+    const parent = open[depth - 1];
+    const look = ending === "ok" ? LOOKS[kind] : ending;
+    // An ending colours only the innermost event that has it, which is where it happened.
+    if (ending !== "ok" && parent?.ending === ending) {
+      if (ending !== "failed" || lastLine(parent.detail) === lastLine(detail)) {
+        parent.look = LOOKS[parent.kind];
+      }
+    }
+    // A wait lies on top of its call, where it would cut into the name.
+    if (kind === "wait" && parent) parent.covered = true;
+    const row = kind === "wait" ? Math.max(depth - 1, 0) : depth;
+    const event = { rank, depth, row, step, start, end, kind, ending, name, line, detail, look, parent };
+    event.root = parent?.root ?? event;
+    return (open[depth] = event);
+  });
+
+  // A track's events share a depth, so they never overlap, and a look, so they can be blended.
+  let length = 0;
+  let rowCount = 1;
+  for (const event of events) {
+    const lane = lanes[event.rank];
+    const key = `${event.depth} ${event.row} ${event.look}`;
+    if (!lane.tracks.has(key)) lane.tracks.set(key, []);
+    lane.tracks.get(key).push(event);
+    if (event.depth === 0) lane.busy += event.end - event.start;
+    if (event.kind === "wait") lane.waited += event.end - event.start;
+    length = Math.max(length, event.end);
+    rowCount = Math.max(rowCount, event.row + 1);
+  }
+  for (const lane of lanes) {
+    lane.tracks = [...lane.tracks.values()].sort((a, b) => a[0].depth - b[0].depth);
+  }
+  return { lanes, dropped, length, rowCount, count: events.length, failures: failuresOf(events) };
+}
+
+function lastLine(text) {
+  return text.slice(text.lastIndexOf("\n") + 1);
+}
+
+// Causes come before symptoms: errors that ended a step, stuck devices, errors that were caught.
+function failuresOf(events) {
+  const withLook = (look) => events.filter((event) => event.look === look).sort((a, b) => a.end - b.end);
+  const failed = withLook("failed");
+  const fatal = ({ root, detail }) => root.ending === "failed" && lastLine(root.detail) === lastLine(detail);
+  const causes = [...failed.filter(fatal), ...withLook("running")];
+  return [...(causes.length ? causes : withLook("cancelled")), ...failed.filter((event) => !fatal(event))];
+}
+
+// The index of the first event of a track that ends at `time` or later.
+function firstFrom(track, time) {
+  let [low, high] = [0, track.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (track[middle].end < time) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+function unitFor(time) {
+  return UNITS.find(([size]) => time >= (size > 1e9 ? 2 * size : size)) ?? UNITS.at(-1);
+}
+
+// A time, with the digits that tell it from one that is `resolution` away.
+function showTime(time, resolution = time / 100, [size, unit] = unitFor(time)) {
+  const digits = Math.ceil(Math.log10(size / Math.max(resolution, 1)) - 1e-9);
+  return `${(time / size).toFixed(Math.max(digits, 0))} ${unit}`;
+}
+
+function counted(number, noun) {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+function describe(event) {
+  const source = event.kind === "wait" && event.parent ? event.parent : event;
+  const length = event.end - event.start;
+  const step = event.step === null ? "" : `step ${event.step}`;
+  const start = showTime(event.start, Math.min(length, event.start / 100));
+  const joined = (...parts) => parts.filter(Boolean).join(" \u00b7 ");
+  return [
+    joined(source === event ? event.name : `waiting in ${source.name}`, ENDINGS[event.ending]),
+    joined(trace.lanes[event.rank].label, step, source.line, `${showTime(length)} from ${start}`),
+    source.detail,
+  ].filter(Boolean).join("\n");
+}
+
+const trace = load(JSON.parse(document.getElementById("data").textContent));

@@ -1,0 +1,180 @@
+// Drawing the part of the timeline that is in view, and finding what lies under a point.
+
+const AXIS = 24; // this and the other sizes are in CSS pixels
+const MARGIN = 10;
+const MAX_ROWS = 6; // deeper events lie on top of the last row
+const FAINTEST = 0.4; // the opacity of an event that has no width
+const REACH = 2; // how far the pointer may miss a thin event
+const DARK_LOOKS = ["call", "failed", "cancelled"];
+
+const canvas = document.querySelector("canvas");
+const scroller = document.getElementById("scroller");
+const pen = canvas.getContext("2d");
+const pageStyle = getComputedStyle(document.documentElement);
+const colour = (name) => pageStyle.getPropertyValue(`--${name}`);
+
+const view = { from: 0, to: 1, compact: trace.lanes.length > 12, selected: null };
+const box = {}; // the sizes that `measure` works out
+
+const xOf = (time) => box.left + (time - view.from) / box.perPixel;
+const timeAt = (x) => view.from + (x - box.left) * box.perPixel;
+const laneTop = (rank) => AXIS + rank * box.lane - scroller.scrollTop;
+const rowOf = (event) => Math.min(event.row, box.rows - 1);
+const topOf = (event) => laneTop(event.rank) + box.gap / 2 + rowOf(event) * box.row;
+const longestLabel = trace.lanes.reduce((most, lane) => Math.max(most, lane.label.length), 0);
+
+function measure() {
+  box.rows = view.compact ? 1 : Math.min(trace.rowCount, MAX_ROWS);
+  [box.row, box.gap] = view.compact ? [14, 0] : [19, 10];
+  box.lane = box.rows * box.row + box.gap;
+  document.getElementById("extent").style.height = `${AXIS + trace.lanes.length * box.lane}px`;
+  [box.width, box.height] = [scroller.clientWidth, scroller.clientHeight];
+  box.left = Math.round(Math.min(longestLabel * 7.5 + 76, box.width / 3));
+  box.perPixel = (view.to - view.from) / Math.max(box.width - box.left - MARGIN, 1);
+}
+
+function paint() {
+  measure();
+  canvas.width = box.width * devicePixelRatio;
+  canvas.height = box.height * devicePixelRatio;
+  Object.assign(canvas.style, { width: `${box.width}px`, height: `${box.height}px` });
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.font = "11px system-ui, sans-serif";
+  pen.textBaseline = "middle";
+
+  paintAxis();
+  const first = Math.max(Math.floor(scroller.scrollTop / box.lane), 0);
+  const lanes = trace.lanes.slice(first, first + Math.ceil(box.height / box.lane) + 1);
+  clipped(0, AXIS, () => lanes.forEach((lane, index) => paintLabel(lane, first + index)));
+  clipped(box.left, AXIS, () => {
+    for (const lane of lanes) lane.tracks.forEach(paintTrack);
+    for (const lane of lanes) lane.tracks.filter(([{ look }]) => look === "failed").forEach(paintMarks);
+    if (view.selected) paintOutline(view.selected);
+  });
+}
+
+function clipped(left, top, draw) {
+  pen.save();
+  pen.beginPath();
+  pen.rect(left, top, box.width, box.height);
+  pen.clip();
+  draw();
+  pen.restore();
+}
+
+function paintAxis() {
+  const unit = unitFor(view.to);
+  const room = pen.measureText(showTime(view.to, box.perPixel * 50, unit)).width + 40;
+  const least = Math.max(room * box.perPixel, 1) / unit[0];
+  const decade = 10 ** Math.floor(Math.log10(least));
+  const stride = [1, 2, 5, 10].find((factor) => factor * decade >= least) * decade * unit[0];
+  const first = Math.ceil(view.from / stride);
+  for (let tick = 0; tick < box.width && (first + tick) * stride <= view.to; tick++) {
+    const time = (first + tick) * stride;
+    const [x, text] = [Math.round(xOf(time)), showTime(time, stride, unit)];
+    pen.fillStyle = colour("rule");
+    pen.fillRect(x, 4, 1, box.height);
+    pen.fillStyle = colour("faint");
+    if (x + 4 + pen.measureText(text).width <= box.width) pen.fillText(text, x + 4, AXIS / 2);
+  }
+}
+
+function paintLabel(lane, rank) {
+  const middle = laneTop(rank) + (box.gap + box.row) / 2;
+  const failed = lane.tracks.some(([{ look }]) => look === "failed");
+  pen.fillStyle = colour("rule");
+  if (!view.compact) pen.fillRect(0, laneTop(rank), box.width, 1);
+  pen.textAlign = "left";
+  pen.fillStyle = colour(failed ? "failed" : "ink");
+  pen.fillText(lane.label, 0, middle, Math.max(box.left - 72, 1));
+  pen.textAlign = "right";
+  pen.fillStyle = colour("faint");
+  if (lane.busy) pen.fillText(`${Math.round((100 * lane.waited) / lane.busy)}% wait`, box.left - 8, middle);
+}
+
+// Events thinner than a pixel are drawn as one sliver, as opaque as they are dense. That bounds
+// the drawing by the pixels, and keeps many short calls from looking like one long one.
+function paintTrack(track) {
+  const { look, row, depth } = track[0];
+  const inset = row < depth ? 3 : 0; // a wait leaves an edge of its call showing
+  const [top, height] = [topOf(track[0]) + inset, box.row - 1 - inset];
+  const [fill, ink] = [colour(look), colour(DARK_LOOKS.includes(look) ? "paper" : "ink")];
+  let [column, covered] = [null, 0];
+  const flush = () => {
+    if (column === null) return;
+    pen.globalAlpha = Math.min(Math.max(covered, FAINTEST), 1);
+    pen.fillRect(column, top, 1, height);
+    [pen.globalAlpha, column, covered] = [1, null, 0];
+  };
+  pen.fillStyle = fill;
+  for (let index = firstFrom(track, view.from); index < track.length; index++) {
+    const event = track[index];
+    const [left, right] = edges(event);
+    if (left >= box.width) break;
+    if (right - left < 1) {
+      if (Math.floor(left) !== column) flush();
+      [column, covered] = [Math.floor(left), covered + right - left];
+      continue;
+    }
+    // A gap parts neighbours of one colour.
+    const touches = right - left > 4 && track[index + 1]?.start - event.end < box.perPixel;
+    pen.fillRect(left, top, right - left - (touches ? 1 : 0), height);
+    if (right - left > 30 && rowOf(event) === event.row && !event.covered && !view.compact) {
+      pen.fillStyle = ink;
+      const name = inset && event.parent && right - left > 130 ? `waiting in ${event.parent.name}` : event.name;
+      pen.fillText(shortened(name, right - left - 8), left + 4, top + height / 2 + 0.5);
+      pen.fillStyle = fill;
+    }
+  }
+  flush();
+}
+
+// Cut to the canvas, whose coordinates lose precision far outside it.
+function edges(event) {
+  return [Math.max(xOf(event.start), box.left), Math.min(xOf(event.end), box.width)];
+}
+
+function shortened(text, width) {
+  const full = pen.measureText(text).width;
+  if (full <= width) return text;
+  const letters = [...text];
+  return `${letters.slice(0, Math.max(Math.floor((letters.length * (width - 12)) / full), 0)).join("")}\u2026`;
+}
+
+// However short a failure is, a pennant shows where it ended.
+function paintMarks(track) {
+  const top = topOf(track[0]);
+  let last = -Infinity;
+  pen.fillStyle = colour("failed");
+  for (let index = firstFrom(track, view.from); index < track.length; index++) {
+    const x = xOf(track[index].end);
+    if (x > box.width) break;
+    if (x - last < 3) continue;
+    pen.fill(new Path2D(`M${x - 1} ${top}h2l7 4l-7 4v${box.row - 9}h-2z`));
+    last = x;
+  }
+}
+
+function paintOutline(event) {
+  const [left, right] = edges(event);
+  pen.strokeStyle = colour("ink");
+  pen.lineWidth = 1.5;
+  if (left <= right) pen.strokeRect(left, topOf(event), Math.max(right - left, 1), box.row - 1);
+}
+
+// The topmost event at a point of the canvas, or failing that a thin one close by.
+function eventAt(x, y) {
+  const rank = Math.floor((y - laneTop(0)) / box.lane);
+  if (x < box.left || y < AXIS || !trace.lanes[rank]) return null;
+  const [time, slack] = [timeAt(x), REACH * box.perPixel];
+  for (const track of [...trace.lanes[rank].tracks].reverse()) {
+    const top = topOf(track[0]);
+    if (y < top + (track[0].row < track[0].depth ? 3 : 0) || y >= top + box.row) continue;
+    const index = firstFrom(track, time);
+    if (track[index]?.start <= time) return track[index];
+    const close = (event) => event && event.end - event.start < slack && Math.abs(event.start - time) <= slack;
+    const thin = [track[index], track[index - 1]].find(close);
+    if (thin) return thin;
+  }
+  return null;
+}
