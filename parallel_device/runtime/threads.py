@@ -15,7 +15,6 @@ from parallel_device.runtime.member import Member
 from parallel_device.runtime.step import Step
 from parallel_device.runtime.topology import Topology, available_cores
 
-
 # glibc hands freed memory back to the system once there is twice as much of it as the largest block
 # freed so far. Until such a block, a loop over chunks would fault all its temporaries in anew each
 # time round. This one is never touched, so it costs two system calls.
