@@ -24,19 +24,31 @@ class Rows(NamedTuple):
         return f"rows {self.start}:{self.stop}"
 
 
+class Chunk(NamedTuple):
+    """One chunk's result, taken apart."""
+
+    rows: Rows
+    leaves: list[Leaf]
+    structure: Structure
+
+    @classmethod
+    def of(cls, rows: Rows, result: Any, *, copy: bool) -> "Chunk":
+        """`copy` is for one that must wait its turn, since the function may reuse its buffers."""
+        try:
+            leaves, structure = trees.flatten_data(result, "the result")
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"for {rows}, {error}") from None
+        return cls(rows, list(map(arrays.snapshot, leaves)) if copy else leaves, structure)
+
+
 class ChunkResults(ABC):
     """Takes in each chunk's result."""
 
     in_order: ClassVar[bool]
-    """Whether `add` must be called in chunk order, by one device at a time, after `keep`."""
-
-    def keep(self, rows: Rows, value: Any) -> tuple[Rows, Any]:
-        """A result in a form that can wait for its turn: the function may reuse its buffers."""
-        leaves, structure = _flatten(rows, value)
-        return rows, trees.unflatten(structure, [arrays.snapshot(leaf) for leaf in leaves])
+    """Whether `add` must be called in chunk order, and by one device at a time."""
 
     @abstractmethod
-    def add(self, chunk: tuple[Rows, Any]) -> None:
+    def add(self, chunk: Chunk) -> None:
         """Check and take in one chunk's result."""
 
     @abstractmethod
@@ -65,9 +77,8 @@ class Output(ChunkResults):
                     raise InvalidArgumentError(f"in map, {where} {unfit}") from None
             self._form = buffers, structure, "out has"
 
-    def add(self, chunk: tuple[Rows, Any]) -> None:
-        rows, value = chunk
-        leaves, structure = _flatten(rows, value)
+    def add(self, chunk: Chunk) -> None:
+        rows, leaves, structure = chunk
         if not leaves:
             raise InvalidArgumentError(
                 f"in map, the function returned no array for {rows}. It must return its rows."
@@ -119,14 +130,14 @@ class Total(ChunkResults):
         self._totals: list[folding.RunningTotal] = []
         self._first: tuple[list[Leaf], Structure, Rows] | None = None
 
-    def add(self, chunk: tuple[Rows, Any]) -> None:
-        rows, value = chunk
-        leaves, structure = trees.flatten(value)
+    def add(self, chunk: Chunk) -> None:
+        rows, leaves, structure = chunk
         if self._first is None:
             self._first = leaves, structure, rows
             self._totals = [folding.RunningTotal(self._op) for _ in leaves]
-        source = f"{self._first[2]} gave"
-        _require_structure("map_reduce", rows, (leaves, structure), source, self._first[:2])
+        if structure != self._first[1]:
+            source = f"{self._first[2]} gave"
+            _require_structure("map_reduce", rows, (leaves, structure), source, self._first[:2])
         for index, (leaf, total) in enumerate(zip(leaves, self._totals, strict=True)):
             try:
                 QUIET.copy().run(total.add, leaf)
@@ -144,13 +155,6 @@ class Total(ChunkResults):
     def result(self) -> Any:
         assert self._first is not None
         return trees.unflatten(self._first[1], [QUIET.copy().run(t.result) for t in self._totals])
-
-
-def _flatten(rows: Rows, value: Any) -> tuple[list[Leaf], Structure]:
-    try:
-        return trees.flatten_data(value, "the result")
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"for {rows}, {error}") from None
 
 
 def _require_structure(

@@ -10,7 +10,7 @@ import numpy as np
 
 from device_thread import checks
 from device_thread.errors import Cancelled, InvalidArgumentError
-from parallel_device.host.chunk_results import ChunkResults, Rows
+from parallel_device.host.chunk_results import Chunk, ChunkResults, Rows
 from parallel_device.host.progress import progress_bar
 from parallel_device.host.tensor import ParallelTensor, localized
 from parallel_device.rules import trees
@@ -88,17 +88,17 @@ def run(
         member.alone, member.anonymous = f"a chunk of {call}", True
         for index in feed.indices(member):
             rows = chunks.bounds(index)
-            with Call(call, rows=str(rows)) as point:
+            with Call(call) as point:
                 point.checkpoint()
             with Span(member, "chunk", str(rows)):
-                done = rows, compute(rows)
+                chunk = Chunk.of(rows, compute(rows), copy=results.in_order)
                 if member.abandoned:  # the caller has `out` back
                     raise Cancelled
                 if results.in_order:
-                    feed.hand_in(member, index, results.keep(*done))
+                    feed.hand_in(member, index, chunk)
                 else:
-                    results.add(done)
-                del done
+                    results.add(chunk)
+                del chunk
             advance(rows.stop - rows.start)
 
     def compute(rows: Rows) -> Any:

@@ -139,9 +139,14 @@ class RunningTotal:
         self._op = op
         self._first: Leaf = None  # promoted as far as the values so far require
         self._total: Leaf = None
+        self._fold: Fold | None = None  # once a NumPy value has settled the dtype
 
     def add(self, value: Leaf) -> None:
         """Check a value against those before it, and fold it in."""
+        if self._fold is not None and type(value) is type(self._first):
+            if value.dtype == self._first.dtype and value.shape == self._first.shape:
+                self._total = self._fold.ufunc(self._total, np.asarray(value, self._fold.wide))
+                return
         if self._total is None:
             self._first = value
         first, value = agreement.same_dtype([self._first, value])
@@ -154,6 +159,7 @@ class RunningTotal:
         if type(self._total) is int:  # exact so far, so it may have outgrown the value's dtype
             agreement.same_dtype([self._total, value])
         fold = fold_for(self._op, np.asarray(value).dtype)
+        self._fold = None if type(value) in SCALARS else fold
         term = np.asarray(value, fold.wide)
         earlier = self._total
         self._total = term if earlier is None else fold.ufunc(np.asarray(earlier, fold.wide), term)
