@@ -96,9 +96,9 @@ class Mailboxes:
 
     def is_full(self, sender: int) -> bool:
         """Whether `sender` has more in flight than we buffer."""
-        backend = self._step.backend
-        too_large = self._bytes[sender] > backend.buffer_bytes
-        return too_large or self._count[sender] > backend.buffer_messages
+        pace = self._step.pace
+        too_large = self._bytes[sender] > pace.buffer_bytes
+        return too_large or self._count[sender] > pace.buffer_messages
 
     def recipients(self, sender: int) -> set[int]:
         """The ranks that have yet to read something from `sender`."""
@@ -117,6 +117,7 @@ def send(message: Message) -> None:
     """Deliver or queue a message, and wait if the sender has too much in flight."""
     member = message.call.member
     step = member.step
+    step.pace.on_send(message)
     with step.lock:
         mailboxes = _mailboxes(step)
         if message.to in step.returned:
@@ -141,15 +142,17 @@ def receive(call: Call, sources: Collection[int], tag: Tag) -> Message:
     with step.lock:
         mailboxes = _mailboxes(step)
         message = mailboxes.take(wait)
-        if message is not None:
-            sender = message.source
-            if isinstance(step.blocked.get(sender), Room) and not mailboxes.is_full(sender):
-                step.release(sender)
-            return message
-        step.block(member, wait)
-    member.park()
-    assert wait.message is not None
-    return wait.message
+        if message is None:
+            step.block(member, wait)
+        elif isinstance(step.blocked.get(message.source), Room):
+            if not mailboxes.is_full(message.source):
+                step.release(message.source)
+    if message is None:
+        member.park()
+        assert wait.message is not None
+        message = wait.message
+    step.pace.on_receive(member, message)
+    return message
 
 
 def _mailboxes(step: Step) -> Mailboxes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +23,7 @@ Task: TypeAlias = tuple[Context, Callable[..., Any], tuple[Any, ...], dict[str, 
 """What one device runs: context variables, function, args and kwargs."""
 
 RECENT_CALLS = 16
+_UNTRACED = contextlib.nullcontext()
 
 
 class _ThreadState(threading.local):
@@ -127,11 +129,15 @@ class Member:
             setup()
             self.alone = None
         context, fn, args, kwargs = task
-        if self.step.recorders:
-            with Span(self, "step", self.step.name, self.step.origin):
+        with (
+            Span(self, "step", self.step.name, self.step.origin)
+            if self.step.recorders
+            else _UNTRACED
+        ):
+            try:
                 self.result = context.run(fn, *args, **kwargs)
-        else:
-            self.result = context.run(fn, *args, **kwargs)
+            finally:
+                self.step.pace.on_return(self)
 
     def fail(self, error: BaseException) -> None:
         """Stop the step because of `error`, and keep it unless this device has a better one."""
@@ -147,11 +153,7 @@ class Member:
 
     def park(self) -> None:
         """Wait to be woken, and raise the verdict if there is one."""
-        if self.step.recorders:
-            with Span(self, "wait", "wait"):
-                self.step.backend.park(self)
-        else:
-            self.step.backend.park(self)
+        self.step.pace.park(self)
         if self.verdict is not None:
             self.raise_verdict()
 
@@ -224,9 +226,10 @@ class Call:
             self.span = Span(member, "call", self.name, self.site)
             self.span.__enter__()
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, leaves: list[Any] | None = None) -> None:
         """The cancellation point. It comes after the checks, so that bad arguments are reported."""
         step = self.member.step
+        step.pace.on_checkpoint(self, leaves)
         if step.stopped or step.cancellation.is_cancelled:  # the canceller may be on its way
             raise Cancelled
 

@@ -92,7 +92,7 @@ def _hold(meeting: Meeting, holder: Member) -> None:
     except BaseException as error:
         holder.fail(error)
         _condemn(meeting, Cancelled)
-        _dismiss(meeting, holder)
+        holder.step.pace.dismiss(meeting, holder)
         holder.verdict = None
         raise
     else:
@@ -100,22 +100,22 @@ def _hold(meeting: Meeting, holder: Member) -> None:
             _recruit(meeting, holder, jobs)
             _work(meeting, holder)
             return
-    _dismiss(meeting, holder)
+    holder.step.pace.dismiss(meeting, holder)
     if holder.verdict is not None:
         holder.raise_verdict()
 
 
 def _recruit(meeting: Meeting, holder: Member, jobs: list[Callable[[], object]]) -> None:
     """Wake as many members as there are cores and jobs for, if the jobs are worth it."""
-    backend = holder.step.backend
+    pace = holder.step.pace
     meeting.jobs = deque(jobs)
     given = [trees.nbytes(leaf) for offer in meeting.offers for leaf in offer.leaves]
     if sum(given) > 2 * LARGE_BYTES:
         others = [call.member for call in meeting.calls if call.member is not holder]
-        meeting.crew = others[: min(backend.crew_size, len(jobs)) - 1]
+        meeting.crew = others[: min(pace.crew_size, len(jobs)) - 1]
     meeting.working = len(meeting.crew) + 1
     for member in meeting.crew:
-        backend.unpark(member)
+        pace.unpark(member)
 
 
 def _work(meeting: Meeting, member: Member) -> None:
@@ -131,7 +131,7 @@ def _work(meeting: Meeting, member: Member) -> None:
     if is_last:
         if meeting.failed:
             _condemn(meeting, Cancelled)
-        _dismiss(meeting, member)
+        member.step.pace.dismiss(meeting, member)
         member.raise_verdict()
     else:
         member.park()
@@ -148,13 +148,6 @@ def _drain(meeting: Meeting) -> None:
 
 def _condemn(meeting: Meeting, kind: type[BaseException], *args: str) -> None:
     """Give each member an error of its own to raise, since raising changes an exception."""
+    meeting.failed = True
     for call in meeting.calls:
         call.member.verdict = kind(*args)
-
-
-def _dismiss(meeting: Meeting, by: Member) -> None:
-    unpark = by.step.backend.unpark
-    meeting.offers = []  # a member that is slow to wake must not keep everybody's data alive
-    for call in meeting.calls:
-        if call.member is not by:
-            unpark(call.member)

@@ -18,6 +18,7 @@ from device_thread.thread import SHORT_GRACE
 from parallel_device.runtime import diagnosis, sites, trace
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import Member, Task
+from parallel_device.runtime.pace import REAL_TIME, Pace
 from parallel_device.runtime.topology import Topology
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ class Wait(ABC):
 class Step:
     """The state that the devices of one step share."""
 
+    pace: Pace = REAL_TIME  # a backend may set another, before any member runs
+
     def __init__(
         self,
         setting: Setting,
@@ -72,6 +75,7 @@ class Step:
         self.name = ""  # in traces
         self.recorders: tuple[trace.Recorder, ...] = ()
         self.members: list[Member] = []
+        self.interrupted = False  # only ever set, by the host
         self.changed = Gate()  # opens for whoever waits for the step, when it stops or is over
 
         self.lock = threading.Lock()  # guards every field below; flags are also read without it
@@ -121,12 +125,12 @@ class Step:
     def release(self, rank: int) -> None:
         """Under the lock, end the wait of `rank`, unless a stop has ended it already."""
         if self.blocked.pop(rank, None) is not None:
-            self.backend.unpark(self.members[rank])
+            self.pace.unpark(self.members[rank])
 
     def finish(self, member: Member) -> None:
         """Note that a member has returned or raised."""
         with self.lock:
-            if self.over:
+            if member.abandoned:
                 return
             member.finished = True
             self.unfinished -= 1
@@ -164,29 +168,31 @@ class Step:
     def interrupt(self, error: BaseException, patience: float = SHORT_GRACE) -> None:
         """Stop because `error`, such as Ctrl-C, was raised in the host."""
         self._note_stacks()
+        self.interrupted = True
         self.stop(error, rank=Precedence.INTERRUPT, patience=patience)
 
-    def expire(self) -> None:
-        """Stop because the timeout has run out."""
+    def expire(self, why: str | None = None) -> None:
+        """Stop because the timeout has run out, or some other limit that `why` explains."""
         late = self._note_stacks()
         error = DeadlineExceededError(
-            f"{self.title} did not finish within timeout={self.timeout:g} s. "
+            why
+            or f"{self.title} did not finish within timeout={self.timeout:g} s. "
             f"Still running: {self.topology.listing(late)}"
         )
         self.stop(error, patience=SHORT_GRACE)
 
-    def abandon(self) -> list[int]:
-        """Give up on the members that still run, and return their ranks."""
+    def abandon(self, members: Sequence[Member]) -> None:
+        """Give up on those of these members that still run."""
         self._note_stacks()
         with self.lock:
-            left = [member for member in self.members if not member.finished]
+            left = [member for member in members if not member.finished]
             for member in left:
                 member.abandoned = True
-            self.over = True
+            self.unfinished = sum(not (m.finished or m.abandoned) for m in self.members)
+            self.over = not self.unfinished
         for member in left:
             for outermost in member.spans[:1]:
                 trace.close(member, outermost, "running")
-        return [member.rank for member in left]
 
     def dispose(self) -> None:
         """Let go of all data, and break every cycle, so that nothing waits for the collector."""
@@ -200,6 +206,7 @@ class Step:
             # What may hold users' objects is dropped after the lock.
             dropped = self.errors, self.meetings, self.mailboxes
             self.members, self.errors, self.meetings, self.mailboxes = [], [], {}, None
+            self.pace = REAL_TIME
         del dropped
 
     def _halt(self, patience: float) -> None:
@@ -209,9 +216,10 @@ class Step:
         self.give_up_at = min(self.give_up_at, time.monotonic() + patience)
         for rank in (*self.blocked, *self.sleeping):
             self.members[rank].verdict = Cancelled()
-            self.backend.unpark(self.members[rank])
+            self.pace.unpark(self.members[rank])
         self.blocked.clear()
         self.sleeping.clear()
+        self.pace.on_stop()
         self.changed.open()
 
     def _end_hopeless_waits(self) -> None:
@@ -230,7 +238,7 @@ class Step:
         """Record where the running members are, and return their ranks."""
         frames = sys._current_frames()
         # This frame is among them, and would make a cycle with its own variable.
-        del frames[threading.get_ident()]
+        frames[threading.get_ident()] = sys._getframe(1)
         with self.lock:
             late = [m for m in self.members if not m.finished and m.rank not in self.blocked]
             for member in late:

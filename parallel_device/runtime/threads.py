@@ -1,6 +1,7 @@
 """The backend that gives each device a real thread."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +14,7 @@ from parallel_device.runtime import blas
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import Member
 from parallel_device.runtime.step import Step
-from parallel_device.runtime.topology import Topology, available_cores
+from parallel_device.runtime.topology import Topology
 
 # glibc hands freed memory back to the system once there is twice as much of it as the largest block
 # freed so far. Until such a block, a loop over chunks would fault all its temporaries in anew each
@@ -27,7 +28,6 @@ class ThreadBackend(Backend):
     def __init__(
         self, topology: Topology, blas_threads: int | None, initializer: Callable[[], object] | None
     ) -> None:
-        self.crew_size = available_cores()
         self._names = topology.names
         self._initializer = initializer
         self._threads: dict[int, DeviceThread] = {}  # by rank; an abandoned thread leaves a gap
@@ -41,40 +41,24 @@ class ThreadBackend(Backend):
             raise
 
     def launch(self, step: Step) -> None:
-        if len(self._threads) < len(self._names):
-            self._fill_gaps()
+        self._fill_gaps()
         for member in step.members:
             thread = self._threads[member.rank]
-            if self._initializer is None or thread in self._initialized:
-                thread.post(member.run)
-            else:
-                thread.post(partial(member.run, partial(self._initialize, thread)))
+            thread.post(self._job(thread, member))
 
     def wait(self, step: Step) -> None:
         deadline = time.monotonic() + step.timeout
         while not step.over:
             now = time.monotonic()
             if now >= step.give_up_at:
-                step.abandon()
+                step.abandon(step.members)
             elif now >= deadline:
-                deadline = float("inf")
+                deadline = math.inf
                 step.expire()
             else:
                 step.changed.wait(min(deadline, step.give_up_at) - now)
         if step.stopped:
             self._retire_abandoned(step)
-
-    def park(self, member: Member) -> None:
-        member.gate.park()
-
-    def park_for(self, member: Member, seconds: float) -> bool:
-        return member.gate.wait(seconds)
-
-    def unpark(self, member: Member) -> None:
-        member.gate.open()
-
-    def now(self, member: Member) -> float:
-        return time.monotonic()
 
     def close(self) -> None:
         threads = list(self._threads.values())
@@ -93,7 +77,14 @@ class ThreadBackend(Backend):
         self._threads.clear()
         self._initialized.clear()
 
+    def _job(self, thread: DeviceThread, member: Member) -> Callable[[], None]:
+        if self._initializer is None or thread in self._initialized:
+            return member.run
+        return partial(member.run, partial(self._initialize, thread))
+
     def _fill_gaps(self) -> None:
+        if len(self._threads) == len(self._names):
+            return
         for rank, name in enumerate(self._names):
             if rank not in self._threads:
                 thread = DeviceThread(name)

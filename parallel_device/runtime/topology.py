@@ -64,7 +64,7 @@ class Topology:
             for rank, label in enumerate(short)
         )
 
-    def listing(self, ranks: Iterable[int]) -> str:
+    def listing(self, ranks: Iterable[int], most: int = _MAX_RUNS) -> str:
         """Name devices in little room: `CPU:0, CPU:2-7`."""
         runs: list[list[int]] = []
         for rank in sorted(ranks):
@@ -74,9 +74,9 @@ class Topology:
                 runs.append([rank])
         text = ", ".join(
             self.labels[run[0]] + (f"-{self.parsed[run[-1]].number}" if len(run) > 1 else "")
-            for run in runs[:_MAX_RUNS]
+            for run in runs[:most]
         )
-        rest = sum(map(len, runs[_MAX_RUNS:]))
+        rest = sum(map(len, runs[most:]))
         return f"{text} and {rest} more" if rest else text
 
     def table(self, rows: Iterable[tuple[int, tuple[str, ...]]]) -> str:

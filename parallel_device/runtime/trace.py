@@ -72,7 +72,7 @@ class Recorder:
             events, dropped = list(self._events), self._count - len(self._events)
             # Inner ones read the clock first, so that they end within their outer ones.
             for span in sorted(self._open, key=lambda span: -span.number):
-                events.append(span.event(span.member.step.backend.now(span.member), "running"))
+                events.append(span.event(span.member.step.pace.now(span.member), "running"))
         events.sort(key=lambda event: (event.start, event.number))
         return events, dropped
 
@@ -94,7 +94,7 @@ class Span:
     def __enter__(self) -> None:
         member = self.member
         if member.step.recorders:
-            self.start = member.step.backend.now(member)
+            self.start = member.step.pace.now(member)
             self.depth, self.number = len(member.spans), next(_numbers)
             for recorder in member.step.recorders:
                 recorder.begin(self)
@@ -144,7 +144,7 @@ def close(member: Member, span: Span, ending: Ending, error: str = "") -> None:
             return
         first = member.spans.index(span)
         closed, member.spans[first:] = member.spans[first:], []
-        end = step.backend.now(member)
+        end = step.pace.now(member)
     for each in reversed(closed):
         event = each.event(end, ending, error)
         for recorder in step.recorders:

@@ -87,9 +87,7 @@ def sleep(seconds: float) -> None:
             if step.stopped:
                 raise Cancelled
             step.sleeping.add(member.rank)
-        with Span(member, "wait", "wait"):
-            woken = step.backend.park_for(member, seconds)
-        if not woken:
+        if not step.pace.park_for(member, seconds):
             # If the step stopped just now, its wake-up is never used: nobody parks after a stop.
             with step.lock:
                 step.sleeping.discard(member.rank)
@@ -99,16 +97,16 @@ def sleep(seconds: float) -> None:
 def work(seconds: float = 0, *, flops: float = 0, bytes: float = 0) -> None:
     """Declare computation for a simulator's clock. On real devices, only a cancellation point."""
     with Call("work") as call:
-        checks.amount(seconds, "seconds")
-        checks.amount(flops, "flops")
-        checks.amount(bytes, "bytes")
+        amounts = map(checks.amount, (seconds, flops, bytes), ("seconds", "flops", "bytes"))
+        seconds, flops, bytes = amounts
         call.checkpoint()
+        call.member.step.pace.on_work(call.member, seconds, flops, bytes)
 
 
 def now() -> float:
     """This device's clock in seconds. Only differences mean something."""
     member = current_member("now")
-    return member.step.backend.now(member)
+    return member.step.pace.now(member)
 
 
 def span(name: str) -> AbstractContextManager[None]:

@@ -46,7 +46,7 @@ class GroupCall(Call):
 
     def meet(self, offer: Offer) -> Any:
         """Wait for the group, and return this member's result."""
-        self.checkpoint()
+        self.checkpoint(offer.leaves)
         return rendezvous.meet(self, self.group, offer)
 
     def run(self, rule: Rule, x: Any) -> Any:

@@ -26,7 +26,7 @@ def send(x: Any, to: int, *, tag: Tag = 0, over: Over = None) -> None:
         to = call.options["to"] = call.group.position(to, "to")
         tag = call.options["tag"] = _checked_tag(tag)
         leaves, structure = trees.flatten_data(x, "x")
-        call.checkpoint()
+        call.checkpoint(leaves)
         value = trees.unflatten(structure, [arrays.snapshot(leaf) for leaf in leaves])
         nbytes = sum(map(trees.nbytes, leaves))
         destination = call.group.ranks[to]

@@ -1,0 +1,68 @@
+"""Where the virtual time went, as it is being spent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from parallel_device.runtime.member import Call
+from parallel_device.runtime.sites import Site
+from parallel_device.simulation.links import Phase
+
+Account: TypeAlias = Literal["compute", "transfer", "wait"]
+
+
+@dataclass(slots=True)
+class SiteTotals:
+    """The sums over all devices for one call on one line."""
+
+    ranks: set[int] = field(default_factory=set)
+    calls: int = 0
+    transfer: float = 0.0
+    wait: float = 0.0
+    bytes_sent: float = 0.0
+
+
+class Accounts:
+    """Totals by device and by call site. Only whoever has the turn adds to them."""
+
+    def __init__(self, devices: int) -> None:
+        self.seconds: dict[Account, list[float]] = {
+            account: [0.0] * devices for account in ("compute", "transfer", "wait")
+        }
+        self.bytes_sent = np.zeros(devices)
+        self.waited_for = [0.0] * devices  # by the others, in sum
+        self.sites: dict[tuple[str, str | None, Site | None], SiteTotals] = {}
+
+    def charge(self, rank: int, account: Account, seconds: float, call: Call | None) -> None:
+        """Book a device's time, and that of the call in which it spent it."""
+        self.seconds[account][rank] += seconds
+        if call is not None:
+            totals = self._site(call)
+            if account == "wait":
+                totals.wait += seconds
+            else:
+                totals.transfer += seconds
+
+    def blame(self, rank: int, seconds: float) -> None:
+        """Note that a device kept another waiting."""
+        self.waited_for[rank] += seconds
+
+    def count(self, call: Call) -> None:
+        """Note one device's call."""
+        self._site(call).calls += 1
+
+    def add_traffic(self, plan: Sequence[Phase], call: Call) -> None:
+        """Book the bytes of a transfer."""
+        for phase in plan:
+            self.bytes_sent[phase.senders] += phase.sent
+            self._site(call).bytes_sent += float(phase.sent.sum())
+
+    def _site(self, call: Call) -> SiteTotals:
+        key = call.name, call.options.get("label"), call.site
+        totals = self.sites.get(key)
+        if totals is None:
+            totals = self.sites[key] = SiteTotals()
+        totals.ranks.add(call.member.rank)
+        return totals

@@ -1,0 +1,206 @@
+"""Each collective as rounds of messages. `docs/simulator.md` gives the formulas that result."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from parallel_device.rules import agreement, arrays, trees
+from parallel_device.rules.mesh import Group
+from parallel_device.rules.rule import Offer
+from parallel_device.rules.trees import Array
+from parallel_device.simulation.cluster import ALGORITHMS
+from parallel_device.simulation.links import Links, Phase
+
+Plan: TypeAlias = list[Phase]
+
+
+class Planner:
+    """Turns collectives and messages into phases on one cluster's links."""
+
+    def __init__(self, links: Links) -> None:
+        # Programs repeat their calls, and planning one costs more than running it.
+        self._best = functools.lru_cache(maxsize=1024)(functools.partial(_best, links))
+        self._phase = functools.lru_cache(maxsize=8192)(links.phase)
+        self._links = links
+
+    def message(self, source: int, to: int, size: int) -> Plan:
+        """One message."""
+        return [self._phase(source, to, size)]
+
+    def collective(self, group: Group, offers: Sequence[Offer]) -> Plan:
+        """A collective whose members' offers have been checked."""
+        rule: Any = offers[0].rule
+        sizes = [sum(map(trees.nbytes, offer.leaves)) for offer in offers]
+        if rule.name in _DIRECT:
+            ranks = np.array(group.ranks)
+            sources, targets, sent = _DIRECT[rule.name](rule, offers, np.array(sizes, float))
+            return [self._links.phase(ranks[sources], ranks[targets], sent)]
+        root = getattr(rule, "root", 0)
+        size = 0 if rule.name == "barrier" else max(sizes)
+        return self._best(_CHOICES[rule.name], group.ranks[root:] + group.ranks[:root], size)
+
+
+def seconds(plan: Plan) -> float:
+    """How long a plan takes with the links to itself."""
+    return sum(phase.latency + phase.seconds for phase in plan)
+
+
+_Algorithm: TypeAlias = Callable[[Links, str, Array, float], Plan]
+
+
+def _best(links: Links, algorithm: _Algorithm, ranks: tuple[int, ...], size: float) -> Plan:
+    wanted = links.cluster.algorithm
+    names = ALGORITHMS if wanted == "auto" else (wanted,)
+    return min((algorithm(links, name, np.array(ranks), size) for name in names), key=seconds)
+
+
+# Building blocks. Each row of `rows` is a group, and all rows work at the same time.
+
+
+def _ring(links: Links, rows: Array, piece: float, laps: int = 1) -> Plan:
+    return [links.phase(rows, np.roll(rows, -1, axis=-1), piece, laps * (rows.shape[-1] - 1))]
+
+
+def _distances(count: int) -> Iterator[int]:
+    return (1 << power for power in range((count - 1).bit_length()))
+
+
+def _tree(links: Links, rows: Array, size: float, *, inwards: bool) -> Plan:
+    """A binomial tree, to or from the first of each row."""
+    plan = []
+    for distance in _distances(rows.shape[-1]):
+        far = rows[..., distance :: 2 * distance]
+        near = rows[..., :: 2 * distance][..., : far.shape[-1]]
+        plan.append(links.phase(far, near, size) if inwards else links.phase(near, far, size))
+    return plan if inwards else plan[::-1]
+
+
+def _by_node(links: Links, ranks: Array) -> Array | None:
+    """The group with a row for each node, if it has equally many members on each of several."""
+    rows: dict[int, list[int]] = {}
+    for rank, node in zip(ranks.tolist(), links.nodes[ranks].tolist(), strict=True):
+        rows.setdefault(node, []).append(rank)
+    even = len(rows) > 1 and len(set(map(len, rows.values()))) == 1
+    return np.array(list(rows.values())) if even else None
+
+
+# Collectives with a choice of algorithm. `size` is the most bytes that any member gives.
+
+
+def _all_reduce(links: Links, name: str, ranks: Array, size: float) -> Plan:
+    if name == "tree":
+        return _tree(links, ranks, size, inwards=True) + _tree(links, ranks, size, inwards=False)
+    if name == "hierarchical" and (grid := _by_node(links, ranks)) is not None:
+        within = _ring(links, grid, size / grid.shape[1])
+        return within + _ring(links, grid.T, size / grid.size, laps=2) + within
+    return _ring(links, ranks, size / len(ranks), laps=2)
+
+
+def _all_gather(links: Links, name: str, ranks: Array, size: float) -> Plan:
+    count = len(ranks)
+    if name == "tree":  # what a member holds doubles each round
+        return [
+            links.phase(ranks, np.roll(ranks, -distance), min(distance, count - distance) * size)
+            for distance in _distances(count)
+        ]
+    if name == "hierarchical" and (grid := _by_node(links, ranks)) is not None:
+        return _ring(links, grid.T, size) + _ring(links, grid, size * grid.shape[0])
+    return _ring(links, ranks, size)
+
+
+def _reduce_scatter(links: Links, name: str, ranks: Array, size: float) -> Plan:
+    return _all_gather(links, name, ranks, size / len(ranks))[::-1]
+
+
+def _rooted(links: Links, name: str, ranks: Array, size: float, *, inwards: bool) -> Plan:
+    if name == "tree":
+        return _tree(links, ranks, size, inwards=inwards)
+    if name == "hierarchical" and (grid := _by_node(links, ranks)) is not None:
+        within = _tree(links, grid, size, inwards=inwards)
+        between = _tree(links, grid[:, 0], size, inwards=inwards)
+        return within + between if inwards else between + within
+    # A chain, in as many pieces as members: the last piece arrives after 2(n - 1) rounds.
+    count = len(ranks)
+    chain = ranks[::-1] if inwards else ranks
+    phase = links.phase(chain[:-1], chain[1:], size / count, 2 * (count - 1))
+    return [phase._replace(sent=np.full(len(phase.senders), float(size)))]
+
+
+def _scan(links: Links, name: str, ranks: Array, size: float) -> Plan:
+    return [links.phase(ranks[:-d], ranks[d:], size) for d in _distances(len(ranks))]
+
+
+_CHOICES: dict[str, _Algorithm] = {
+    "all_reduce": _all_reduce,
+    "barrier": _all_reduce,
+    "assert_replicated": _all_reduce,
+    "all_gather": _all_gather,
+    "reduce_scatter": _reduce_scatter,
+    "broadcast": functools.partial(_rooted, inwards=False),
+    "reduce": functools.partial(_rooted, inwards=True),
+    "scan": _scan,
+}
+
+
+# Collectives that are one round: the sources, targets and bytes, by place in the group.
+
+_Messages: TypeAlias = tuple[Any, Any, Any]
+
+
+def _gather(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
+    return np.arange(len(offers)), rule.root, sizes
+
+
+def _scatter(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
+    return rule.root, np.arange(len(offers)), _pieces(offers[rule.root], rule.axis, len(offers))
+
+
+def _all_to_all(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
+    sent = np.array([_pieces(offer, rule.split_axis, len(offers)) for offer in offers])
+    sources, targets = np.indices(sent.shape).reshape(2, -1)
+    return sources, targets, sent.ravel()
+
+
+def _pieces(offer: Offer, axis: int, count: int) -> Array:
+    """The bytes that one member has for each member."""
+    total = np.zeros(count)
+    for leaf in offer.leaves:
+        length = leaf.shape[axis]
+        lengths = offer.own or arrays.even_counts(length, count)
+        total += np.array(lengths) * (leaf.nbytes / (length or 1))
+    return total
+
+
+def _permute(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
+    sources, targets = np.array(rule.pairs, int).reshape(-1, 2).T
+    return sources, targets, sizes[sources]
+
+
+def _shift(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
+    sources = np.arange(len(offers))
+    return sources, (sources + rule.offset % len(offers)) % len(offers), sizes
+
+
+def _halo(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
+    count, edge = len(offers), 0
+    for leaf in offers[0].leaves:
+        across = list(agreement.shape(leaf))
+        across[rule.axis] = rule.width
+        edge += int(np.prod(across)) * leaf.dtype.itemsize
+    left = np.arange(count if rule.periodic else count - 1)
+    right = (left + 1) % count
+    return np.concatenate([left, right]), np.concatenate([right, left]), edge
+
+
+_DIRECT: dict[str, Callable[[Any, Sequence[Offer], Array], _Messages]] = {
+    "gather": _gather,
+    "scatter": _scatter,
+    "all_to_all": _all_to_all,
+    "route": _all_to_all,
+    "route's back": _all_to_all,
+    "permute": _permute,
+    "shift": _shift,
+    "halo": _halo,
+}

@@ -1,0 +1,79 @@
+"""Cluster files: flat TOML, with a format version."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError
+
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 20
+
+Made = TypeVar("Made")
+
+
+def load(path: str | os.PathLike[str], make: Callable[..., Made], keys: Sequence[str]) -> Made:
+    """Call `make` with the file's settings. Errors name the file."""
+    try:
+        return make(**_settings(tomllib.loads(read_text(path, MAX_BYTES)), keys))
+    except tomllib.TOMLDecodeError as error:
+        problem = f'not valid TOML: {error}. Text with units needs quotes: latency = "5 us".'
+    except RecursionError:
+        problem = "nested too deeply to be a cluster file."
+    except InvalidArgumentError as error:
+        problem = str(error)
+    raise InvalidArgumentError(f"{os.fspath(path)}: {problem}")
+
+
+def save(path: str | os.PathLike[str], settings: Mapping[str, Any]) -> None:
+    """Write settings so that they read back exactly."""
+    lines = [f"format_version = {FORMAT_VERSION}", "# Numbers are in seconds and bytes."]
+    for key, value in settings.items():
+        if key == "curve":
+            lines += ["curve = [", *(f"    [{size!r}, {time!r}]," for size, time in value), "]"]
+        else:
+            lines.append(f'{key} = "{value}"' if isinstance(value, str) else f"{key} = {value!r}")
+    Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def read_text(path: str | os.PathLike[str], limit: int) -> str:
+    """A text file as editors save it, with any byte-order mark and any line ends."""
+    with open(path, "rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise InvalidArgumentError(f"larger than {limit >> 20} MiB. Is it the right file?")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")  # a micro sign from an older Windows editor
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _settings(table: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for written, value in table.items():
+        key = written.strip().lower().replace("-", "_")
+        if key in settings:
+            raise InvalidArgumentError(f"{key} is given twice.")
+        settings[key] = value
+    version = settings.pop("format_version", FORMAT_VERSION)
+    if type(version) is not int or version != FORMAT_VERSION:
+        raise InvalidArgumentError(
+            f"format_version is {checks.shown(version)}, but this release reads version "
+            f"{FORMAT_VERSION}. Upgrade parallel-device."
+        )
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            raise InvalidArgumentError(f"remove the heading [{key}]: all keys are at the top.")
+        if key not in keys:
+            close = difflib.get_close_matches(key[:50], [*keys, "format_version"], 1)
+            hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(keys)}."
+            raise InvalidArgumentError(f"unknown key {checks.shown(key)}. {hint}")
+    for key, example in (("latency", "5 us"), ("bandwidth", "25 GB/s")):
+        if key not in settings:
+            raise InvalidArgumentError(f'{key} is missing. Add a line such as {key} = "{example}".')
+    return settings

@@ -1,0 +1,57 @@
+"""Who runs next. All choice in a simulation goes through here."""
+
+import heapq
+import math
+import random
+from abc import ABC, abstractmethod
+
+from parallel_device.runtime.member import Call
+
+
+class Scheduler(ABC):
+    """Holds the devices that can run. It is empty between steps, and is called under a lock."""
+
+    @abstractmethod
+    def add(self, rank: int, time: float) -> None:
+        """The device can run from the virtual `time` on. This replaces an earlier `add` of it."""
+
+    @abstractmethod
+    def next_time(self) -> float:
+        """When `pick` can give a device, or infinity if there is none."""
+
+    @abstractmethod
+    def pick(self) -> int:
+        """Remove and return the device that runs next."""
+
+    def preempts(self, call: Call) -> bool:
+        """Whether the device at this cancellation point should be added, and one picked."""
+        return True
+
+
+class Chronological(Scheduler):
+    """The earliest device runs. A seeded generator breaks ties."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed).random
+        self._queue: list[tuple[float, float, int]] = []
+        self._entries: dict[int, tuple[float, float, int]] = {}  # each rank's one valid entry
+
+    def add(self, rank: int, time: float) -> None:
+        entry = self._entries[rank] = time, self._random(), rank
+        heapq.heappush(self._queue, entry)
+
+    def next_time(self) -> float:
+        queue = self._queue
+        while queue and self._entries.get(queue[0][2]) is not queue[0]:
+            heapq.heappop(queue)
+        return queue[0][0] if queue else math.inf
+
+    def pick(self) -> int:
+        self.next_time()
+        rank = heapq.heappop(self._queue)[2]
+        del self._entries[rank]
+        return rank
+
+    def preempts(self, call: Call) -> bool:
+        # A collective gives up the turn anyway, and the order of arrival changes nothing.
+        return call.rule is None

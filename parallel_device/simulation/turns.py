@@ -1,0 +1,164 @@
+"""Running the members of one step one at a time, in virtual time."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from device_thread.gate import Gate
+from parallel_device.runtime.member import Member
+from parallel_device.simulation.network import Network
+from parallel_device.simulation.scheduler import Scheduler
+
+
+@dataclass(slots=True, eq=False)
+class Seat:
+    """A member's place in the simulation. Only whoever has the turn uses it."""
+
+    member: Member
+    clock: float
+    start: Callable[[], None] | None = None  # hands it to its thread, on its first turn
+    gone: bool = False  # finished, or evicted
+    due: float = 0.0  # when it was last made ready to go on
+    points: int = 0  # cancellation points so far
+    timeless: int = 0  # of those, how many since its clock last moved
+    cpu_mark: float = 0.0  # its thread's CPU time, up to which it has been charged
+
+
+class Turns:
+    """Passes the turn from thread to thread. Whoever has it also moves the network on.
+
+    `on_standstill` is called, with no lock held, when unfinished members can never run again. It
+    must stop the step, which makes them ready.
+    """
+
+    def __init__(
+        self,
+        seats: list[Seat],
+        scheduler: Scheduler,
+        deadline: float,
+        on_standstill: Callable[[], None],
+    ) -> None:
+        self.seats = seats
+        self.finished = Gate()  # opens when the last member has left
+        self.on_standstill = on_standstill
+        # Guards the fields below, which a cancellation or the watchdog reaches from outside. It
+        # is taken under the step's lock, and never the other way round.
+        self.lock = threading.RLock()
+        self.network = Network()
+        self.now = seats[0].clock  # the latest time that anybody has reached
+        self.deadline = deadline
+        self.has_begun = self.is_over = False
+        self.holder: Seat | None = None
+        self.held_since = time.monotonic()
+        self.present = len(seats)  # members that have yet to leave
+        self.ready: dict[int, float] = {}  # by rank, when each goes on; perhaps never
+        self._scheduler = scheduler
+        self._stopped = False
+
+    def make_ready(self, seat: Seat, at: float) -> None:
+        """Let a member go on at a virtual time. Once the step has stopped, none waits for later."""
+        with self.lock:
+            if seat.gone:
+                return
+            rank = seat.member.rank
+            at = seat.due = self.ready[rank] = min(at, self.now) if self._stopped else at
+            if at <= self.deadline and at < math.inf:
+                self._scheduler.add(rank, at)
+
+    def stop(self) -> None:
+        """Cut short every timer and transfer."""
+        with self.lock:
+            self._stopped, self.deadline, self.network = True, math.inf, Network()
+            for rank, at in list(self.ready.items()):
+                self.make_ready(self.seats[rank], at)
+
+    def begin(self) -> None:
+        """Hand out the first turn, unless that has been done."""
+        with self.lock:
+            if self.has_begun:
+                return
+            self.has_begun = True
+            for seat in self.seats:
+                self.make_ready(seat, seat.clock)
+        self._pass_on(None)
+
+    def switch(self, seat: Seat) -> None:
+        """Give up the turn, and return when the member has it again, or has been evicted."""
+        if self._pass_on(seat) not in (seat, None):
+            seat.member.gate.park()
+
+    def leave(self, seat: Seat) -> None:
+        """End a member's part, if it has the turn: it has finished, or the watchdog evicts it."""
+        with self.lock:
+            if self.holder is not seat:
+                return
+            # If it had just made itself ready, its entry stays with the scheduler, and is skipped.
+            seat.gone = True
+            self.present -= 1
+            self.holder = None
+        self._pass_on(None)
+
+    def drop_unstarted(self) -> None:
+        """Let the members that have not begun skip their tasks, so that control returns soon."""
+        with self.lock:
+            for seat in self.seats:
+                if seat.start is not None:
+                    seat.member.task = None
+
+    def dispose(self) -> None:
+        """Drop whatever leads back to the step, which is over."""
+        with self.lock:
+            self.network, self.on_standstill = Network(), lambda: None
+
+    def let_the_future_in(self, seat: Seat) -> bool:
+        """Bring forward the earliest thing that is due after a polling member's time, if any."""
+        with self.lock:
+            later = ((at, rank) for rank, at in self.ready.items() if at > seat.clock)
+            at, rank = min(later, default=(math.inf, 0))
+            network_at = self.network.next_time()
+            if min(at, network_at) > self.deadline or min(at, network_at) == math.inf:
+                return False
+            if network_at <= at:
+                self.network.advance()
+            else:
+                self._scheduler.add(rank, seat.clock)
+            return True
+
+    def _pass_on(self, giver: Seat | None) -> Seat | None:
+        """Hand the turn to the next member and return it, or `None` if there is none to give."""
+        while True:
+            with self.lock:
+                if self.holder is not giver:  # it was abandoned, and the turn taken from it
+                    return None
+                seat = self._next() if self.present or self.ready else None
+                if seat is None and not self.present:
+                    self.is_over = True
+                    self.finished.open()
+                    return None
+                if seat is not None:
+                    self.holder, self.held_since = seat, time.monotonic()
+                    break
+            self.on_standstill()
+        if seat.start is not None:
+            start, seat.start = seat.start, None
+            start()
+        elif seat is not giver:
+            seat.member.gate.open()
+        return seat
+
+    def _next(self) -> Seat | None:
+        network, scheduler = self.network, self._scheduler
+        while True:
+            at = network.next_time()
+            if at > scheduler.next_time():
+                seat = self.seats[scheduler.pick()]
+                self.now = max(self.now, self.ready.pop(seat.member.rank))
+                if not seat.gone:
+                    return seat
+            elif at > self.deadline or at == math.inf:
+                return None
+            else:
+                self.now = max(self.now, at)
+                network.advance()

@@ -1,0 +1,78 @@
+"""What notices, in real time, a simulated device that does not give up its turn."""
+
+import sys
+import time
+import traceback
+
+from device_thread.thread import SHORT_GRACE
+from parallel_device.runtime.step import Step
+from parallel_device.simulation.turns import Seat, Turns
+
+LOOK_EVERY = 0.05
+"""Real seconds between looks. No wake-up depends on it."""
+
+_IDLE = 0.2  # of a core, below which the process is taken to be blocked
+_LEAST_PATIENCE = 1.0  # real seconds that a blocked device gets, however short the timeout
+_DEBUGGERS = {"bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy"}
+
+
+class Watchdog:
+    """Watches one step, from the thread that waits for it."""
+
+    def __init__(self, step: Step, turns: Turns, limit: float) -> None:
+        self._step = step
+        self._turns = turns
+        self._limit = limit
+        self._looked = self._busy_at = self._spared_at = time.monotonic()
+        self._cpu = time.process_time()
+        self._stopped_at: float | None = None
+        self._barked = False
+
+    def look(self) -> None:
+        """Stop the step if its turn is stuck, and if it has stopped, take the turn away."""
+        step, seat = self._step, self._turns.holder
+        now, cpu = time.monotonic(), time.process_time()
+        if cpu - self._cpu > _IDLE * (now - self._looked):
+            self._busy_at = now
+        self._looked, self._cpu = now, cpu
+        if seat is None:
+            return
+        if not step.interrupted and _is_being_debugged(seat):
+            self._spared_at = now
+        held = now - max(self._turns.held_since, self._spared_at)
+        if step.stopped:
+            self._stopped_at = self._stopped_at or now
+            urgent = step.interrupted or self._barked
+            if urgent:
+                self._turns.drop_unstarted()
+            patience = SHORT_GRACE if urgent else min(step.setting.grace, self._limit)
+            if min(held, now - self._stopped_at) >= patience:
+                step.abandon([seat.member])
+                self._turns.leave(seat)
+        elif why := self._verdict(held, min(held, now - self._busy_at)):
+            self._barked = True
+            step.expire(f"{step.topology.labels[seat.member.rank]} {why}")
+
+    def _verdict(self, held: float, blocked: float) -> str | None:
+        """What is wrong with a device that has had the turn, and been idle, for so many seconds."""
+        timeout = self._step.timeout
+        if blocked >= min(self._limit, max(timeout, _LEAST_PATIENCE)):
+            return (
+                f"has been blocked outside the library for {blocked:.1f} real seconds. A simulator "
+                "runs one device at a time, so devices must wait for each other through "
+                "collectives and messages, and pause with pdev.sleep. For other waits, raise "
+                "Simulator(watchdog=...)."
+            )
+        # A long computation is no fault, unless it would pass the timeout on a real device too.
+        if held >= max(self._limit, timeout):
+            return (
+                f"has run for {held:.1f} real seconds without a library call, under "
+                f"timeout={timeout:g} s. If that is meant, raise Simulator(watchdog=...)."
+            )
+        return None
+
+
+def _is_being_debugged(seat: Seat) -> bool:
+    frame = sys._current_frames().get(seat.member.thread_id or 0)
+    modules = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame))
+    return frame is not None and any(str(name).partition(".")[0] in _DEBUGGERS for name in modules)
