@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -120,6 +121,13 @@ class Runner:
     def settle(self, call: str) -> None:
         """Wait for the steps submitted so far, and leave their errors where they are."""
         self.wait_until(self._all_finished(), call)
+
+    def wait_for(self, future: Future[Any]) -> None:
+        """Wait until a future is done, for backends on which `submit` does not overlap."""
+        if waiting.callbacks.depth:  # there, callbacks run on the host and hold up no step
+            self.sequence.changed.wait_until(future.done, None)
+        else:
+            self.wait_until(future.done, "submit")
 
     def async_wait(self, seconds: float) -> None:
         """Wait for the steps submitted so far, and raise the best unseen error."""

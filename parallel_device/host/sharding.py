@@ -14,6 +14,7 @@ from parallel_device.host.tensor import ParallelTensor, localized, make_tensor
 from parallel_device.rules import agreement, arrays, movements, trees
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.mesh import Group, Over
+from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.trees import Array, UnfitLeafError
 from parallel_device.runtime import diagnosis
 
@@ -58,9 +59,11 @@ def concatenate(device: ParallelDevice, x: Any, axis: int, over: Over) -> Any:
     mesh = device._topology.mesh
     groups = mesh.partition(over)
 
-    def join(tensor: ParallelTensor, group: Group) -> Array:
+    def join(tensor: ParallelTensor, group: Group) -> Any:
         column = [trees.as_leaf(tensor.components[rank]) for rank in group.ranks]
         try:
+            if type(column[0]) is Phantom:
+                return arrays.join(*movements.joinable(column, axis), [])
             # Left to itself, NumPy would change the byte order and the padding of records.
             return np.concatenate(*movements.joinable(column, axis), dtype=tensor.dtype)
         except DisagreementError as disagreement:

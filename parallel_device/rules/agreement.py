@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device.rules import trees
+from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.trees import NUMBERS, SCALARS, Array, Leaf, Structure, UnfitLeafError
 
 
@@ -39,6 +40,9 @@ def same_dtype(column: Sequence[Leaf]) -> Sequence[Leaf]:
     Only Python scalars are promoted, as NumPy does it: to the widest among themselves, or to the
     dtype of the arrays beside them if that holds their kind and size.
     """
+    if 0 < sum(type(leaf) is Phantom for leaf in column) < len(column):
+        remedy = "A Phantom on one device needs a Phantom on every device."
+        raise DisagreementError("kind of array", _sides(column), remedy)
     typed = [leaf for leaf in column if type(leaf) not in SCALARS]
     if not typed:
         kinds = set(map(type, column))

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.trees import SCALARS, Array, Leaf
 
 Jobs: TypeAlias = list[Callable[[], object]]
@@ -89,7 +90,8 @@ def find_overlap(arrays: Sequence[Array]) -> tuple[int, int] | None:
 
 def freeze(array: Array) -> Array:
     """Make a new array read-only."""
-    array.setflags(write=False)
+    if not isinstance(array, Phantom):
+        array.setflags(write=False)
     return array
 
 
@@ -118,7 +120,7 @@ def fill(target: Array, source: Array, jobs: Jobs) -> None:
 
 def snapshot(leaf: Leaf, jobs: Jobs | None = None) -> Leaf:
     """A copy that later writes to `leaf` cannot reach. Without `jobs`, it is made at once."""
-    if type(leaf) in SCALARS:
+    if type(leaf) in SCALARS or type(leaf) is Phantom:
         return leaf
     if isinstance(leaf, np.generic):
         return leaf.copy()  # a record scalar is a view
@@ -133,14 +135,17 @@ def zeros_like(leaf: Leaf, shape: Sequence[int] | None = None) -> Leaf:
     """Zeros of the leaf's kind, and of its shape unless another is given."""
     if type(leaf) in SCALARS:
         return type(leaf)()
-    return freeze(np.zeros(leaf.shape if shape is None else shape, leaf.dtype))
+    zeros: Callable[..., Any] = Phantom if type(leaf) is Phantom else np.zeros
+    return freeze(zeros(leaf.shape if shape is None else shape, leaf.dtype))
 
 
-def join(parts: Sequence[Array], axis: int, jobs: Jobs) -> Array:
+def join(parts: Sequence[Array], axis: int, jobs: Jobs) -> Leaf:
     """`np.concatenate`, in C order whatever the layout of the parts."""
     counts = [part.shape[axis] for part in parts]
     shape = list(parts[0].shape)
     shape[axis] = sum(counts)
+    if isinstance(parts[0], Phantom):
+        return Phantom(shape, parts[0].dtype)
     array, window = allocate(shape, parts[0].dtype)
     if array.nbytes <= LARGE_BYTES:
         np.concatenate(parts, axis, out=window)

@@ -7,6 +7,7 @@ import numpy as np
 
 from parallel_device.rules import agreement
 from parallel_device.rules.agreement import DisagreementError
+from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.rule import Agenda, Rule
 from parallel_device.rules.trees import SCALARS, Array, Leaf
 
@@ -29,6 +30,8 @@ class AssertReplicated(Rule):
 
     def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
         agreement.same_shape(column, "A replicated value has one shape on every device.")
+        if type(column[0]) is Phantom:
+            return [None] * meeting.size
         # Python scalars compare as themselves, since NumPy's text drops trailing zero bytes.
         values = [np.asarray(leaf, object if type(leaf) in SCALARS else None) for leaf in column]
         for value in values[1:]:

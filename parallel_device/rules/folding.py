@@ -143,10 +143,11 @@ class RunningTotal:
 
     def add(self, value: Leaf) -> None:
         """Check a value against those before it, and fold it in."""
-        if self._fold is not None and type(value) is type(self._first):
-            if value.dtype == self._first.dtype and value.shape == self._first.shape:
-                self._total = self._fold.ufunc(self._total, np.asarray(value, self._fold.wide))
-                return
+        fold, first = self._fold, self._first
+        alike = type(value) is type(first)
+        if fold and alike and value.dtype == first.dtype and value.shape == first.shape:
+            self._total = fold.ufunc(self._total, np.asarray(value, fold.wide))
+            return
         if self._total is None:
             self._first = value
         first, value = agreement.same_dtype([self._first, value])

@@ -12,6 +12,7 @@ from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays, trees
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.folding import EXACT, UFUNCS, fold_for
+from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.rule import Agenda, Rule
 from parallel_device.rules.trees import SCALARS, Array, Leaf, Structure, UnfitLeafError
 
@@ -35,6 +36,8 @@ class Reduction(Rule):
             if leaf.shape != first.shape:
                 agreement.same_shape(column, _SAME_SHAPE)
         fold = fold_for(self.op, first.dtype)
+        if type(first) is Phantom:
+            return first.astype(fold.dtype)
         values, weights = (column, None) if meeting.prepared is None else _weighted(column, meeting)
         if first.nbytes <= fold.most_at_once:
             return fold.whole(values, weights)
@@ -72,7 +75,7 @@ class AllReduce(Reduction):
 
     def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
         for offer in meeting.offers:
-            if offer.out is not None:
+            if offer.out is not None and type(column[0]) is not Phantom:
                 return self._apply_with_out(column, meeting)
         return [self.total(column, meeting)] * meeting.size
 
@@ -137,6 +140,8 @@ class Scan(Reduction):
             if self._is_exact(column):
                 return list(itertools.accumulate(column, EXACT[self.op]))
             return [prefix.item() for prefix in self.apply(_numbers(column), meeting)]
+        if type(column[0]) is Phantom:
+            return [self.total(column, meeting)] * meeting.size
         agreement.same_shape(column, _SAME_SHAPE)
         fold = fold_for(self.op, column[0].dtype)
         return [arrays.freeze(prefix) for prefix in fold.prefixes(column)]
@@ -149,22 +154,25 @@ def checked_out(out: object, op: str, leaves: list[Leaf], structure: Structure) 
         raise InvalidArgumentError(
             f"out must have the structure of x, {trees.describe_tree(structure, leaves)}"
         )
-    for index, buffer in enumerate(buffers):
+    real = [index for index, leaf in enumerate(leaves) if type(leaf) is not Phantom]
+    for index in real:
+        buffer = buffers[index]
         leaves[index] = np.asarray(leaves[index])  # a scalar too must keep the dtype checked here
         try:
             _require_room(buffer, op, leaves[index])
         except UnfitLeafError as unfit:
             raise InvalidArgumentError(f"{trees.path('out', structure, index)} {unfit}") from None
-    if overlap := arrays.find_overlap(buffers):
-        first, second = (trees.path("out", structure, index) for index in overlap)
+    if overlap := arrays.find_overlap([buffers[index] for index in real]):
+        first, second = (trees.path("out", structure, real[index]) for index in overlap)
         raise InvalidArgumentError(
             f"{first} and {second} share memory, so one result would spoil the other. "
             "Give each leaf its own buffer, or pass no out."
         )
-    for index, leaf in enumerate(leaves):
+    for index in real:
+        leaf = leaves[index]
         # Slices of a large leaf are read while other slices are being written.
         if leaf.nbytes > arrays.LARGE_BYTES:
-            others = (b for i, b in enumerate(buffers) if i != index or not _is_same(leaf, b))
+            others = (buffers[i] for i in real if i != index or not _is_same(leaf, buffers[i]))
             if any(np.may_share_memory(leaf, buffer) for buffer in others):
                 leaves[index] = leaf.copy()
     return buffers

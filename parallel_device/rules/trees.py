@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
+from parallel_device.rules.phantom import Phantom
 
 Array: TypeAlias = NDArray[Any]
 Leaf: TypeAlias = Any
-"""A plain array, a NumPy scalar or a Python scalar."""
+"""A plain array, a NumPy scalar, a Python scalar or a `Phantom`."""
 Structure: TypeAlias = optree.PyTreeSpec | None
 """The containers around the leaves; `None` for a bare leaf, which skips all tree handling."""
 
@@ -73,7 +74,7 @@ def flatten_data(tree: Any, name: str) -> tuple[list[Leaf], Structure]:
 
 def as_leaf(value: Any) -> Leaf:
     """Return `value` as a plain array or scalar, sharing its memory."""
-    if type(value) in SCALARS:
+    if type(value) in SCALARS or type(value) is Phantom:
         return value
     if isinstance(value, np.ndarray | np.generic):
         require_plain_elements(value)
@@ -109,6 +110,8 @@ def require_plain_elements(array: Array | np.generic) -> None:
 
 def read_only(array: Array) -> Array:
     """A view through which `array` cannot be written. Its own flags stay as they are."""
+    if isinstance(array, Phantom):
+        return array
     view = array.view()
     view.setflags(write=False)
     return view
@@ -131,7 +134,7 @@ def describe(leaf: Leaf) -> str:
     """A leaf's type without its values: `float32[4, 3]`, or `int` for a Python scalar."""
     if type(leaf) in SCALARS:
         return type(leaf).__name__
-    return f"{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"
+    return f"{'phantom ' * (type(leaf) is Phantom)}{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"
 
 
 def describe_tree(structure: Structure, leaves: Sequence[Leaf]) -> str:

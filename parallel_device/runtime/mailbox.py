@@ -144,9 +144,10 @@ def receive(call: Call, sources: Collection[int], tag: Tag) -> Message:
         message = mailboxes.take(wait)
         if message is None:
             step.block(member, wait)
-        elif isinstance(step.blocked.get(message.source), Room):
-            if not mailboxes.is_full(message.source):
-                step.release(message.source)
+        elif not mailboxes.is_full(sender := message.source) and isinstance(
+            step.blocked.get(sender), Room
+        ):
+            step.release(sender)
     if message is None:
         member.park()
         assert wait.message is not None

@@ -149,3 +149,12 @@ def close(member: Member, span: Span, ending: Ending, error: str = "") -> None:
         event = each.event(end, ending, error)
         for recorder in step.recorders:
             recorder.end(each, event)
+
+
+def record_wait(member: Member, start: float, end: float) -> None:
+    """Record a wait of a parked member, for a pace that knows when it began and ended."""
+    if member.step.recorders:
+        span = Span(member, "wait", "wait")
+        span.start, span.depth, span.number = start, len(member.spans), next(_numbers)
+        for recorder in member.step.recorders:
+            recorder.end(span, span.event(end, "ok"))

@@ -31,7 +31,7 @@ class DeviceReport:
 
 @dataclass(frozen=True)
 class SiteReport:
-    """One collective or message call on one line. Figures are means over the devices that made it."""
+    """One call on one line. The figures are means over the devices that made it."""
 
     call: str
     label: str | None

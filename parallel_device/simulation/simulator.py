@@ -34,7 +34,7 @@ class Simulator(ParallelDevice):
 
     >>> import parallel_device as pdev
     >>> with Simulator(4) as device:
-    ...     device.execute(lambda: pdev.sleep(3600 * pdev.rank()))
+    ...     _ = device.execute(lambda: pdev.sleep(3600 * pdev.rank()))
     ...     device.now, device.report().straggler
     (10800.0, 3)
     """

@@ -23,6 +23,8 @@ class Seat:
     due: float = 0.0  # when it was last made ready to go on
     points: int = 0  # cancellation points so far
     timeless: int = 0  # of those, how many since its clock last moved
+    held_up_by: int | None = None  # the rank for which it has waited most in this step
+    held_up: float = 0.0  # and for how long
     cpu_mark: float = 0.0  # its thread's CPU time, up to which it has been charged
 
 

@@ -91,7 +91,7 @@ class VirtualTime(Pace):
         end = self._world.now = max(last.clock, self.turns.now)
         for seat in self._seats:
             self._world.accounts.charge(seat.member.rank, "wait", end - seat.clock, None)
-            self._world.accounts.blame(last.member.rank, last.clock - seat.clock)
+            self._blame(seat, last, last.clock - seat.clock)
         self._flights.clear()
         self.turns.dispose()
 
@@ -254,9 +254,23 @@ class VirtualTime(Pace):
     def _wait_until(self, seat: Seat, until: float, cause: Seat | None = None) -> None:
         if until > seat.clock:
             if cause is not None:
-                self._world.accounts.blame(cause.member.rank, until - seat.clock)
-            trace.record(seat.member, "wait", seat.clock, until)
+                self._blame(seat, cause, until - seat.clock)
+            trace.record_wait(seat.member, seat.clock, until)
             self._move_clock(seat, until, "wait")
+
+    def _blame(self, waiter: Seat, late: Seat, seconds: float) -> None:
+        """Charge a wait to the late member, or to whoever had held that one up more than this."""
+        culprit, passed_on = late.held_up_by, 0.0
+        if culprit is not None and culprit != waiter.member.rank:
+            shared = waiter.held_up if waiter.held_up_by == culprit else 0.0
+            passed_on = min(seconds, max(0.0, late.held_up - shared))
+        for rank, share in ((culprit, passed_on), (late.member.rank, seconds - passed_on)):
+            if rank is not None and share > 0:
+                self._world.accounts.blame(rank, share)
+                if waiter.held_up_by == rank:
+                    waiter.held_up += share
+                elif share > waiter.held_up:
+                    waiter.held_up_by, waiter.held_up = rank, share
 
     def _move_clock(self, seat: Seat, to: float, account: Account) -> None:
         if to > seat.clock:

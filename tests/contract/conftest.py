@@ -12,8 +12,12 @@ import contextlib
 import pytest
 
 import parallel_device as pdev
+from parallel_device.simulation import Simulator
 
-BACKENDS = {"threads": (pdev.ParallelDevice, {"shared_memory", "real_time"})}
+BACKENDS = {
+    "threads": (pdev.ParallelDevice, {"shared_memory", "real_time"}),
+    "simulator": (Simulator, {"shared_memory"}),
+}
 
 
 def pytest_generate_tests(metafunc):
