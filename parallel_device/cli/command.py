@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from loguru import logger
 
-from parallel_device.cli import failures, run
+from parallel_device.cli import calibrate, failures, run
 from parallel_device.cli.failures import Status, UsageError
 
 # Each has `add_arguments(parser)` and `perform(options)`, and its docstring is its help.
-_SUBCOMMANDS = {"run": run}
+_SUBCOMMANDS = {"run": run, "calibrate": calibrate}
+_WITHOUT_A_PROGRAM = {"calibrate"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,20 +46,23 @@ def _parse(words: list[str]) -> argparse.Namespace:
             name,
             help=module.__doc__,
             description=module.__doc__,
-            epilog="Whatever follows -- is the program's own sys.argv.",
             allow_abbrev=False,
         )
-        subparser.add_argument(
-            "program", help="file.py or package.module, with :name if the function is not main"
-        )
+        if name not in _WITHOUT_A_PROGRAM:
+            subparser.epilog = "Whatever follows -- is the program's own sys.argv."
+            subparser.add_argument(
+                "program", help="file.py or package.module, with :name if the function is not main"
+            )
         module.add_arguments(subparser)
         subparser.add_argument(
             "-v", "--verbose", action="store_true", help="show the library's log and its frames"
         )
 
-    # What argparse makes of `--` differs between Python versions, so it never sees one.
+    # What argparse makes of `--` differs between Python versions, so it never sees a program's.
     end = words.index("--") if "--" in words else len(words)
     options, unknown = parser.parse_known_args(words[:end])
+    if options.subcommand in _WITHOUT_A_PROGRAM:
+        return parser.parse_args(words)
     if unknown:
         choices.choices[options.subcommand].error(
             f"unrecognized arguments: {' '.join(unknown)}. Put the program's own after --."
