@@ -1,7 +1,12 @@
-"""Reading the values of options, as `type=` functions for argparse."""
+"""The options that subcommands share. Readers of values are `type=` functions for argparse."""
 
+import contextlib
+import os
 import re
-from argparse import ArgumentTypeError
+import sys
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Iterator, Mapping
+from typing import TextIO
 
 from device_thread import InvalidArgumentError, checks
 from parallel_device.runtime.topology import Devices, Topology
@@ -23,6 +28,30 @@ def devices(text: str) -> Devices:
     return parsed
 
 
+def several_devices(text: str) -> list[Devices]:
+    """What `devices` reads, or several counts such as `1,2,4`. Use it with `action="extend"`."""
+    parts = text.split(",")
+    if all(_COUNT.fullmatch(part.strip()) for part in parts):
+        return [devices(part) for part in parts]
+    return [devices(text)]
+
+
+def show_devices(devices: Devices) -> str:
+    """The text from which `devices` reads this value."""
+    if isinstance(devices, Mapping):
+        return ",".join(f"{axis}={size}" for axis, size in devices.items())
+    return ",".join(devices) if isinstance(devices, list) else str(devices)
+
+
+def seed(text: str) -> int:
+    """A whole number from 0."""
+    if _COUNT.fullmatch(text.strip()) and int(text) >= 0:
+        return int(text)
+    raise ArgumentTypeError(
+        f"{checks.shown(text)} is not a whole number from 0, of up to 18 digits"
+    )
+
+
 def seconds(text: str) -> float:
     """A positive length of time."""
     try:
@@ -33,6 +62,25 @@ def seconds(text: str) -> float:
     raise ArgumentTypeError(
         f"{checks.shown(text)} is not a number of seconds above 0 and up to {_MAX_SECONDS:,}"
     )
+
+
+def add_json(parser: ArgumentParser) -> None:
+    """Declare `--json`, which goes with `json_output`."""
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, and send the program's output to stderr"
+    )
+
+
+@contextlib.contextmanager
+def json_output() -> Iterator[TextIO]:
+    """The only way left to standard output. All else goes to stderr until the process ends.
+
+    It moves the descriptor for good, to catch compiled code, child processes and exit handlers.
+    """
+    sys.stdout.flush()
+    with open(os.dup(1), "w", encoding="utf-8") as output:
+        os.dup2(2, 1)
+        yield output
 
 
 def _read_devices(text: str) -> Devices:

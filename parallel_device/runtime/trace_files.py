@@ -18,7 +18,7 @@ from parallel_device.runtime.trace import Event, Recorder
 @contextlib.contextmanager
 def writing(path: Any, recorder: Recorder, topology: Topology) -> Iterator[None]:
     """Write the recording when the block ends. A bad path is refused before any work is lost."""
-    file = _writable(path)
+    file = writable(path)
     try:
         yield
     except BaseException as error:
@@ -30,7 +30,8 @@ def writing(path: Any, recorder: Recorder, topology: Topology) -> Iterator[None]
     _write(file, recorder, topology)
 
 
-def _writable(path: Any) -> Path:
+def writable(path: Any) -> Path:
+    """The absolute path, once it is known that a trace can be written there."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"path must be a file name, not {checks.shown(path)}")
     file = Path(path).absolute()  # the program may change its directory
@@ -42,9 +43,14 @@ def _writable(path: Any) -> Path:
     return file
 
 
+def is_page(file: Path) -> bool:
+    """Whether this name asks for the HTML page."""
+    return file.name.lower().endswith(".html")
+
+
 def _write(file: Path, recorder: Recorder, topology: Topology) -> None:
     events, dropped = recorder.snapshot()
-    if file.name.lower().endswith(".html"):
+    if is_page(file):
         from parallel_device.runtime import trace_page  # most programs never need it
 
         text = trace_page.render(events, topology.labels, title=file.stem, dropped=dropped)

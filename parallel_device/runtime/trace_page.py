@@ -33,17 +33,24 @@ def render(
     Times are seconds on any clock, and are shown from the first event on, to the nanosecond.
     """
     script = "\n".join(map(_part, ("model.js", "paint.js", "controls.js")))
-    figure = ""
-    if section is not None:
-        figure = f"<section><h2>{html.escape(section.heading)}</h2>{section.svg}</section>"
     page = Template(_part("page.html")).substitute(
         title=html.escape(title),
         style=_part("page.css"),
-        section=figure,
         data=_data(events, labels, dropped),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+    return _ascii(page) if section is None else with_section(page, section)
+
+
+def with_section(page: str, section: Section) -> str:
+    """A page from `render`, with a figure added."""
+    figure = f"<section><h2>{html.escape(section.heading)}</h2>{section.svg}</section>"
+    # Users' text is escaped, so this tag can only be the template's.
+    return _ascii(page.replace("</footer>", f"</footer>\n{figure}", 1))
+
+
+def _ascii(page: str) -> str:
     return page.encode("ascii", "xmlcharrefreplace").decode()
 
 

@@ -1,0 +1,116 @@
+"""Comparing simulated runs with the first one, as a table and as a chart."""
+
+import html
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from parallel_device.runtime.trace_page import Section
+from parallel_device.simulation import report
+from parallel_device.simulation.units import show_seconds
+
+_COLOURS = {"compute": "var(--compute)", "transfer": "var(--call)", "wait": "var(--wait)"}
+_ROW, _BAR, _FIGURE, _LETTER = 24, 320, 150, 8  # pixels
+
+
+class Run(NamedTuple):
+    """One simulation of the program."""
+
+    devices: str  # as `--devices` takes it
+    error: str | None
+    report: dict[str, Any]  # as `Report.to_json` has it
+
+
+class Row(NamedTuple):
+    """A run's figures. Ratios are `None` where a run failed or took no time."""
+
+    run: Run
+    speedup: float | None
+    efficiency: float | None
+    shares: dict[str, float] | None
+
+
+def compare(runs: Sequence[Run]) -> list[Row]:
+    """Speed-up is over the first run, and efficiency is that over the growth in devices."""
+    first, rows = runs[0], []
+    for run in runs:
+        elapsed, devices = run.report["elapsed"], run.report["devices"]
+        speedup = efficiency = shares = None
+        if elapsed and not run.error:
+            total = elapsed * len(devices)
+            shares = {key: sum(device[key] for device in devices) / total for key in _COLOURS}
+            if first.report["elapsed"] and not first.error:
+                speedup = first.report["elapsed"] / elapsed
+                efficiency = speedup * len(first.report["devices"]) / len(devices)
+        rows.append(Row(run, speedup, efficiency, shares))
+    return rows
+
+
+def table(rows: Sequence[Row]) -> str:
+    """The figures in plain columns."""
+    lines = [["Devices", "Time", "Speed-up", "Efficiency", "Compute", "Transfer", "Wait"]]
+    for row in rows:
+        shares = [_percent(row.shares and row.shares[key]) for key in _COLOURS]
+        lines.append([_label(row), _time(row), _speedup(row), _percent(row.efficiency), *shares])
+    return report.table(lines)
+
+
+def chart(rows: Sequence[Row]) -> Section:
+    """Two bars for each run: where its time went, and its efficiency."""
+    left = _LETTER * max(len("Devices"), *(len(_label(row)) for row in rows)) + 16
+    right = left + _BAR + _FIGURE
+    longest = max((row.run.report["elapsed"] for row in rows if row.shares), default=0)
+    best = max(1.0, *(row.efficiency or 0 for row in rows))
+    ideal = right + _BAR / best
+
+    def marks() -> Iterator[str]:
+        for x, title in (0, "Devices"), (left, "Time"), (right, "Efficiency (the line is 100%)"):
+            yield f'<g font-weight="600">{_text(x, 0, title)}</g>'
+        for place, (name, colour) in enumerate(_COLOURS.items()):
+            yield _bar(left + 56 + 90 * place, 0, 14, colour)
+            yield _text(left + 75 + 90 * place, 0, name)
+        for line, row in enumerate(rows, 1):
+            yield _text(0, line, _label(row))
+            x = float(left)
+            for name, share in (row.shares or {}).items():
+                width = _BAR * share * row.run.report["elapsed"] / longest
+                yield _bar(x, line, width, _COLOURS[name], f"{name}: {share:.1%}")
+                x += width
+            yield _text(x + 6, line, _time(row))
+            if row.efficiency is not None:
+                yield _bar(right, line, _BAR * row.efficiency / best, "var(--span)")
+                figures = f"{_percent(row.efficiency)}, speed-up {_speedup(row)}"
+                yield _text(right + _BAR + 8, line, figures)
+        yield f'<path d="M{ideal:.1f} {_ROW}v{_ROW * len(rows)}" stroke="var(--faint)"/>'
+
+    width, height = right + _BAR + _FIGURE + 30, _ROW * (len(rows) + 1) + 8
+    return Section(
+        f"Scaling (the timeline shows --devices {_label(rows[-1])})",
+        f'<svg width="{width}" viewBox="0 0 {width} {height}" fill="currentColor" role="img" '
+        f'aria-label="The time and efficiency of each run">{"".join(marks())}</svg>',
+    )
+
+
+def _text(x: float, line: int, text: str) -> str:
+    return f'<text x="{x:.1f}" y="{_ROW * line + 17}">{html.escape(text)}</text>'
+
+
+def _bar(x: float, line: int, width: float, colour: str, hint: str = "") -> str:
+    place = f'x="{x:.1f}" y="{_ROW * line + 5}" width="{width:.1f}" height="14"'
+    return f'<rect {place} fill="{colour}"><title>{hint}</title></rect>'
+
+
+def _label(row: Row) -> str:
+    text = row.run.devices
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def _time(row: Row) -> str:
+    return "failed" if row.run.error else show_seconds(row.run.report["elapsed"])
+
+
+def _speedup(row: Row) -> str:
+    return "-" if row.speedup is None else f"{row.speedup:.2f}x"
+
+
+def _percent(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.0%}"

@@ -1,0 +1,168 @@
+"""Run a program on virtual devices, and say where its time would go."""
+
+import argparse
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from device_thread.errors import InvalidArgumentError, brief
+from parallel_device.cli import failures, fault_flags, processes, programs, scaling, values
+from parallel_device.cli.failures import Status, UsageError
+from parallel_device.runtime import trace_files, trace_page
+from parallel_device.runtime.topology import Devices, Topology
+from parallel_device.simulation import Cluster, Simulator
+from parallel_device.simulation.faults import Faults
+
+FORMAT_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `simulate`."""
+    add = parser.add_argument
+    add(
+        "--devices",
+        type=values.several_devices,
+        action="extend",
+        required=True,
+        help=f"{values.DEVICE_FORMS}. To compare runs, repeat it or give counts such as 1,2,4,8",
+    )
+    add("--cluster", metavar="FILE", help="the links and the devices' speed, in TOML")
+    add(
+        "--compute",
+        choices=("declared", "measured"),
+        default="declared",
+        help="charge only pdev.work (the default), or CPU time too",
+    )
+    add("--seed", type=values.seed, default=0, metavar="N", help="fix pdev.rng() (default: 0)")
+    add(
+        "--schedule-seed",
+        type=values.seed,
+        default=0,
+        metavar="N",
+        help="fix the order of devices that could run at the same time (default: 0)",
+    )
+    add(
+        "--fault",
+        type=fault_flags.fault,
+        action="append",
+        default=[],
+        dest="faults",
+        metavar="KIND:KEY=VALUE,...",
+        help=f"inject a fault; may be repeated. For example {fault_flags.EXAMPLES}",
+    )
+    add(
+        "--trace",
+        metavar="FILE",
+        help="record the last run: a page if FILE ends in .html, and else Chrome trace JSON",
+    )
+    values.add_json(parser)
+
+
+def perform(options: argparse.Namespace) -> None:
+    """Simulate the program for each value of `--devices`, and report."""
+    with _blaming("--fault"):
+        Faults(options.faults, min(Topology(devices).size for devices in options.devices))
+    with _blaming("--cluster"):
+        cluster = None if options.cluster is None else Cluster.load(options.cluster)
+    with _blaming("--trace"):
+        trace = None if options.trace is None else trace_files.writable(options.trace)
+
+    with values.json_output() if options.json else contextlib.nullcontext() as json_output:
+        # This process is fresh too, until it has loaded the program. So it takes the last run.
+        simulate = partial(_simulate, options, cluster)
+        *earlier, last = options.devices
+        runs = [processes.call_afresh(partial(simulate, devices)) for devices in earlier]
+        runs.append(simulate(last, trace))
+
+        rows, notes = scaling.compare(runs), list(_notes(options, runs))
+        if json_output:
+            print(json.dumps(_document(rows, notes)), file=json_output)
+        else:
+            if earlier:
+                print(f"== Scaling ==\n{scaling.table(rows)}")
+            if notes:
+                print("", *notes, sep="\n")
+    if earlier and trace and trace_files.is_page(trace):
+        page = trace_page.with_section(trace.read_text("utf-8"), scaling.chart(rows))
+        trace.write_text(page, "utf-8")
+    if any(run.error for run in runs):
+        raise SystemExit(Status.FAILED)
+
+
+def _simulate(
+    options: argparse.Namespace,
+    cluster: Cluster | None,
+    devices: Devices,
+    trace: Path | None = None,
+) -> scaling.Run:
+    """One run, with its failure and its report shown."""
+    label = values.show_devices(devices)
+    is_sweep = len(options.devices) > 1
+    if is_sweep and not options.json:
+        print(f"== --devices {label} ==", flush=True)
+    if options.verbose:  # again, since this may be a new process
+        logger.enable("parallel_device")
+        logger.enable("device_thread")
+    # Loading comes first, so that the BLAS limit covers the libraries that it imports.
+    program = programs.load(options.program, options.arguments)
+    device = Simulator(
+        devices,
+        cluster=cluster,
+        seed=options.seed,
+        schedule_seed=options.schedule_seed,
+        faults=options.faults,
+        compute=options.compute,
+    )
+    failure = None
+    try:
+        with contextlib.ExitStack() as tracing, device:  # the device closes first, as in `run`
+            if trace:
+                tracing.enter_context(device.trace(trace))
+            program(device)
+    except SystemExit as exit:
+        if exit.code not in (None, 0):
+            raise
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        failures.show(error, internals=options.verbose)
+        failure = brief(error)
+    report = device.report()
+    if not options.json:
+        heading = "Until the failure: " if failure else ""
+        print(f"\n{heading}{report}", end="\n\n" if is_sweep else "\n", flush=True)
+    return scaling.Run(label, failure, json.loads(report.to_json()))
+
+
+def _notes(options: argparse.Namespace, runs: Sequence[scaling.Run]) -> Iterator[str]:
+    """What the times leave out, which a user could take for good news."""
+    if options.cluster is None:
+        yield "No cluster, so transfers and work(flops=...) take no time. Give --cluster FILE."
+    computed = any(device["compute"] for run in runs for device in run.report["devices"])
+    if options.compute == "declared" and not computed and not all(run.error for run in runs):
+        yield "No compute time was declared. Call pdev.work(...), or give --compute measured."
+
+
+def _document(rows: Sequence[scaling.Row], notes: list[str]) -> dict[str, Any]:
+    runs = [
+        {"speedup": speedup, "efficiency": efficiency, "shares": shares, **run._asdict()}
+        for run, speedup, efficiency, shares in rows
+    ]
+    return {"format_version": FORMAT_VERSION, "notes": notes, "runs": runs}
+
+
+@contextlib.contextmanager
+def _blaming(option: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgumentError as error:
+        raise UsageError(f"argument {option}: {error}") from None
+    except OSError as error:
+        raise UsageError(
+            f"argument {option}: cannot read {error.filename!r}: {error.strerror}"
+        ) from None
