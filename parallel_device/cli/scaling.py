@@ -49,7 +49,7 @@ def table(rows: Sequence[Row]) -> str:
     """The figures in plain columns."""
     lines = [["Devices", "Time", "Speed-up", "Efficiency", "Compute", "Transfer", "Wait"]]
     for row in rows:
-        shares = [_percent(row.shares and row.shares[key]) for key in _COLOURS]
+        shares = [_percent((row.shares or {}).get(key)) for key in _COLOURS]
         lines.append([_label(row), _time(row), _speedup(row), _percent(row.efficiency), *shares])
     return report.table(lines)
 
@@ -63,8 +63,12 @@ def chart(rows: Sequence[Row]) -> Section:
     ideal = right + _BAR / best
 
     def marks() -> Iterator[str]:
-        for x, title in (0, "Devices"), (left, "Time"), (right, "Efficiency (the line is 100%)"):
-            yield f'<g font-weight="600">{_text(x, 0, title)}</g>'
+        for start, title in (
+            (0, "Devices"),
+            (left, "Time"),
+            (right, "Efficiency (the line is 100%)"),
+        ):
+            yield f'<g font-weight="600">{_text(start, 0, title)}</g>'
         for place, (name, colour) in enumerate(_COLOURS.items()):
             yield _bar(left + 56 + 90 * place, 0, 14, colour)
             yield _text(left + 75 + 90 * place, 0, name)
