@@ -23,6 +23,7 @@ class Seat:
     due: float = 0.0  # when it was last made ready to go on
     points: int = 0  # cancellation points so far
     timeless: int = 0  # of those, how many since its clock last moved
+    yields_until: float = 0.0  # while its clock stands still, what is due by then goes first
     held_up_by: int | None = None  # the rank for which it has waited most in this step
     held_up: float = 0.0  # and for how long
     cpu_mark: float = 0.0  # its thread's CPU time, up to which it has been charged
@@ -67,7 +68,7 @@ class Turns:
             rank = seat.member.rank
             at = seat.due = self.ready[rank] = min(at, self.now) if self._stopped else at
             if at <= self.deadline and at < math.inf:
-                self._scheduler.add(rank, at)
+                self._scheduler.add(rank, self._place(seat))
 
     def stop(self) -> None:
         """Cut short every timer and transfer."""
@@ -115,18 +116,19 @@ class Turns:
             self.network, self.on_standstill = Network(), lambda: None
 
     def let_the_future_in(self, seat: Seat) -> bool:
-        """Bring forward the earliest thing that is due after a polling member's time, if any."""
+        """Queue a polling member behind the next thing that is due later, if there is one."""
         with self.lock:
-            later = ((at, rank) for rank, at in self.ready.items() if at > seat.clock)
-            at, rank = min(later, default=(math.inf, 0))
-            network_at = self.network.next_time()
-            if min(at, network_at) > self.deadline or min(at, network_at) == math.inf:
+            places = (self._place(self.seats[rank]) for rank in self.ready)
+            own = max(seat.clock, seat.yields_until)
+            at = min((p for p in (*places, self.network.next_time()) if p > own), default=math.inf)
+            if at > self.deadline or at == math.inf:
                 return False
-            if network_at <= at:
-                self.network.advance()
-            else:
-                self._scheduler.add(rank, seat.clock)
+            seat.yields_until = at
             return True
+
+    def _place(self, seat: Seat) -> float:
+        """The time by which a ready member is queued."""
+        return seat.due if seat.due > seat.clock else max(seat.due, seat.yields_until)
 
     def _pass_on(self, giver: Seat | None) -> Seat | None:
         """Hand the turn to the next member and return it, or `None` if there is none to give."""

@@ -181,6 +181,8 @@ class VirtualTime(Pace):
         plan = planner.message(message.source, message.to, message.nbytes) if planner else []
         flight = self._flights[message] = _Flight(seat.clock)
         self._world.accounts.count(message.call)
+        if planner and message.to != message.source:
+            seat.timeless = 0  # a burst of sends is no polling: the buffer's limit ends it
         with self.turns.lock:
             ends = [seat, self._seats[message.to]]
             self._transfer(plan, seat.clock, ends, partial(self._end_flight, flight))
@@ -277,14 +279,15 @@ class VirtualTime(Pace):
             member = seat.member
             call = member.recent[-1] if account != "compute" and member.recent else None
             self._world.accounts.charge(member.rank, account, to - seat.clock, call)
-            seat.clock, seat.timeless = to, 0
+            seat.clock, seat.timeless, seat.yields_until = to, 0, 0.0
 
     # Things going wrong
 
     def _inject(
         self, fault: faults.Event, seat: Seat, call: Call, leaves: list[Any] | None
     ) -> None:
-        if isinstance(fault, faults.Corrupt) and not faults.flip_a_bit(leaves or []):
+        sent = [] if leaves is None or call.name == "barrier" else leaves  # its leaf is a dummy
+        if isinstance(fault, faults.Corrupt) and not faults.flip_a_bit(sent):
             return
         self._world.faults.fire(fault)
         if isinstance(fault, faults.Fail):

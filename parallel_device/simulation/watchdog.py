@@ -25,28 +25,34 @@ class Watchdog:
         self._limit = limit
         self._looked = self._busy_at = self._spared_at = time.monotonic()
         self._cpu = time.process_time()
-        self._stopped_at: float | None = None
+        # The real seconds for which each has been seen to run since the stop. It is a sum, because
+        # a device that swallows `Cancelled` in a loop takes a new turn each time round.
+        self._overstays: dict[Seat, float] = {}
         self._barked = False
 
     def look(self) -> None:
         """Stop the step if its turn is stuck, and if it has stopped, take the turn away."""
         step, seat = self._step, self._turns.holder
         now, cpu = time.monotonic(), time.process_time()
-        if cpu - self._cpu > _IDLE * (now - self._looked):
+        passed = now - self._looked
+        if cpu - self._cpu > _IDLE * passed:
             self._busy_at = now
         self._looked, self._cpu = now, cpu
         if seat is None:
             return
         if not step.interrupted and _is_being_debugged(seat):
             self._spared_at = now
+            return
         held = now - max(self._turns.held_since, self._spared_at)
         if step.stopped:
-            self._stopped_at = self._stopped_at or now
+            self._overstays[seat] = self._overstays.get(seat, -passed) + passed
             urgent = step.interrupted or self._barked
             if urgent:
                 self._turns.drop_unstarted()
-            patience = SHORT_GRACE if urgent else min(step.setting.grace, self._limit)
-            if min(held, now - self._stopped_at) >= patience:
+            grace = min(step.setting.grace, self._limit, step.timeout + SHORT_GRACE)
+            patience = min(grace, SHORT_GRACE) if urgent else grace
+            if self._overstays[seat] >= patience:
+                self._barked = True  # the grace is the step's, and not each device's in turn
                 step.abandon([seat.member])
                 self._turns.leave(seat)
         elif why := self._verdict(held, min(held, now - self._busy_at)):

@@ -4,7 +4,7 @@ A test that relies on something that not every backend has says so with `@pytest
 
 - "shared_memory": device code sees the host's own Python objects and memory;
 - "real_time": devices run at the same time as each other and as the host, on the real clock, so
-  device code may block on an event that the host or a sibling sets.
+  device code may block on an event that a sibling sets, or that the host sets after `submit`.
 """
 
 import contextlib

@@ -7,7 +7,7 @@ import pytest
 
 import parallel_device as pdev
 
-pytestmark = pytest.mark.needs("shared_memory", "real_time")
+pytestmark = pytest.mark.needs("shared_memory")
 
 
 def states(error):

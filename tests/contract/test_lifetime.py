@@ -31,7 +31,6 @@ def test_close_raises_the_error_of_a_step_that_nobody_joined(make_device):
         device.collect(pdev.rank)
 
 
-@pytest.mark.needs("real_time")
 def test_leaving_by_an_exception_cancels_the_running_step(make_device):
     with pytest.raises(KeyError), make_device(2, grace=None) as device:
         device.start_execute(pdev.sleep, 1e6)

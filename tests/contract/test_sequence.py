@@ -63,7 +63,7 @@ def test_one_host_drives_two_devices_that_wait_for_each_other(make_device):
     assert sorted(arrivals) == [0, 1, 2, 3]
 
 
-@live
+@pytest.mark.needs("shared_memory")
 def test_a_join_that_times_out_can_be_repeated(make_device, release):
     device = make_device(2)
     device.start_execute(release.wait)
@@ -73,7 +73,7 @@ def test_a_join_that_times_out_can_be_repeated(make_device, release):
     assert device.unpack(device.join()) == [True, True]
 
 
-@live
+@pytest.mark.needs("shared_memory")
 def test_a_start_from_another_thread_waits_for_the_join(make_device):
     device = make_device(1)
     device.start_execute(lambda: 1)
@@ -119,7 +119,6 @@ def test_a_step_begins_after_the_one_before_has_ended_everywhere(make_device, ea
     assert log == [number for number in range(20) for _ in range(3)]
 
 
-@live
 def test_a_timeout_starts_when_the_step_begins(make_device):
     device = make_device(1)
     device.start_execute(pdev.sleep, 0.6)
@@ -127,7 +126,7 @@ def test_a_timeout_starts_when_the_step_begins(make_device):
     device.join()
 
 
-@live
+@pytest.mark.needs("shared_memory")
 def test_a_step_that_waits_for_its_turn_can_be_cancelled(make_device, release):
     device, manager = make_device(1), pdev.CancellationManager()
     device.start_execute(release.wait, 20)
@@ -140,7 +139,7 @@ def test_a_step_that_waits_for_its_turn_can_be_cancelled(make_device, release):
     release.set()
 
 
-@live
+@pytest.mark.needs("shared_memory")
 def test_a_cancellation_under_way_is_not_missed_by_a_step_that_queues(make_device, release):
     device, manager, marked = make_device(1), pdev.CancellationManager(), threading.Event()
     # The callbacks of descendants run first, so this one holds up the news to the step.

@@ -111,7 +111,7 @@ def test_streams_differ_by_device_and_step_and_repeat_with_the_seed(make_device)
     again = make_device(2, seed=first.seed)
     assert again.collect(two_draws, step_id=1) == draws[1][:2]
     assert again.collect(two_draws) == draws[0][:2]
-    assert make_device(2).collect(two_draws) != draws[0][:2]
+    assert make_device(2, seed=None).collect(two_draws) != draws[0][:2]
 
 
 def test_members_of_a_group_draw_the_same_stream(make_device):

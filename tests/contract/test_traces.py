@@ -25,7 +25,7 @@ def story(file, rank=0):
     return [(e["name"], e["args"]["state"]) for e in slices(file, rank) if e["cat"] != "wait"]
 
 
-def test_steps_spans_calls_and_waits_nest_on_a_named_track_for_each_device(make_device, file):
+def test_steps_spans_and_calls_nest_on_a_named_track_for_each_device(make_device, file):
     def train():
         with pdev.span("outer"), pdev.span("</script>\ud800"):
             pdev.all_reduce(1, op="max")
@@ -51,6 +51,16 @@ def test_steps_spans_calls_and_waits_nest_on_a_named_track_for_each_device(make_
         assert events[3]["args"]["line"].endswith(" in train")
         edges = [e["ts"] for e in events] + [round(e["ts"] + e["dur"], 3) for e in events[::-1]]
         assert edges == sorted(edges)
+
+
+def test_a_wait_for_a_late_sibling_is_recorded(make_device, file):
+    def train():
+        pdev.sleep(0.01 * pdev.rank())
+        pdev.barrier()
+
+    device = make_device(2)
+    with device.trace(file):
+        device.execute(train)
     assert "wait" in [e["cat"] for e in slices(file, 0) + slices(file, 1)]
 
 
