@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -107,6 +108,10 @@ class Cluster:
                 f"fit needs one time for each size, and at least two different sizes, but has "
                 f"{len(sizes)} sizes ({len(set(sizes))} different) and {len(seconds)} times"
             )
+        if len(set(sizes)) > MAX_CURVE_POINTS:
+            raise InvalidArgumentError(
+                f"fit takes at most {MAX_CURVE_POINTS} different sizes, not {len(set(sizes))}"
+            )
         times: dict[float, list[float]] = {}
         for size, time in sorted(zip(sizes, seconds, strict=True)):
             times.setdefault(size, []).append(time)
@@ -143,7 +148,7 @@ def _checked_count(value: Any, name: str) -> int:
 
 def _checked_curve(curve: Any, name: str) -> tuple[tuple[float, float], ...]:
     try:
-        pairs = [(size, time) for size, time in curve]
+        pairs = [(size, time) for size, time in itertools.islice(curve, MAX_CURVE_POINTS + 1)]
     except (TypeError, ValueError):
         pairs = []
     if not 2 <= len(pairs) <= MAX_CURVE_POINTS:

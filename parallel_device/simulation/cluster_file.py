@@ -26,6 +26,8 @@ def load(path: str | os.PathLike[str], make: Callable[..., Made], keys: Sequence
         problem = "nested too deeply to be a cluster file."
     except InvalidArgumentError as error:
         problem = str(error)
+    except (OverflowError, ValueError):
+        problem = "has a number with too many digits."
     raise InvalidArgumentError(f"{os.fspath(path)}: {problem}")
 
 
@@ -41,7 +43,7 @@ def save(path: str | os.PathLike[str], settings: Mapping[str, Any]) -> None:
 
 
 def read_text(path: str | os.PathLike[str], limit: int) -> str:
-    """A text file as editors save it, with any byte-order mark and any line ends."""
+    """A text file as editors save it, with any byte-order mark, line ends and spaces."""
     with open(path, "rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:
@@ -50,7 +52,7 @@ def read_text(path: str | os.PathLike[str], limit: int) -> str:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", "replace")  # a micro sign from an older Windows editor
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _settings(table: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
@@ -61,14 +63,20 @@ def _settings(table: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
             raise InvalidArgumentError(f"{key} is given twice.")
         settings[key] = value
     version = settings.pop("format_version", FORMAT_VERSION)
-    if type(version) is not int or version != FORMAT_VERSION:
+    if type(version) is not int or version < 1:
+        raise InvalidArgumentError(
+            f"format_version is {checks.shown(version)}. Write format_version = {FORMAT_VERSION}."
+        )
+    if version != FORMAT_VERSION:
         raise InvalidArgumentError(
             f"format_version is {checks.shown(version)}, but this release reads version "
             f"{FORMAT_VERSION}. Upgrade parallel-device."
         )
     for key, value in settings.items():
         if isinstance(value, dict):
-            raise InvalidArgumentError(f"remove the heading [{key}]: all keys are at the top.")
+            raise InvalidArgumentError(
+                f"{checks.shown(key)} is a table. Remove its heading: all keys are at the top."
+            )
         if key not in keys:
             close = difflib.get_close_matches(key[:50], [*keys, "format_version"], 1)
             hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(keys)}."

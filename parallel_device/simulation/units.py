@@ -5,6 +5,7 @@ import numbers
 import re
 import unicodedata
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 from device_thread import checks
@@ -12,11 +13,11 @@ from device_thread.errors import InvalidArgumentError
 
 _MAX_CHARACTERS = 100
 _QUANTITY = re.compile(r"([+-]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)(.*)", re.ASCII)
-_PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15, "e": 1e18}
+_PREFIXES = {letter: 1000**power for power, letter in enumerate(["", *"kmgtpe"])}
 _PREFIXES |= {f"{letter}i": 1024**power for power, letter in enumerate("kmgtp", 1)}
-_PREFIXES |= {"kilo": 1e3, "mega": 1e6, "giga": 1e9, "tera": 1e12, "peta": 1e15}
+_PREFIXES |= {word: _PREFIXES[word[0]] for word in ("kilo", "mega", "giga", "tera", "peta")}
 _PER_SECOND = r"(?:/s|/sec|/second|ps|persecond)"
-_TIMES = {"": 1, "m": 1e3, "milli": 1e3, "u": 1e6, "μ": 1e6, "micro": 1e6, "n": 1e9, "nano": 1e9}
+_TIMES = {"": 0, "m": 3, "milli": 3, "u": 6, "μ": 6, "micro": 6, "n": 9, "nano": 9}  # decimals
 
 
 class _UnitError(Exception):
@@ -55,11 +56,11 @@ def _show(value: float, units: dict[str, float]) -> str:
 
 
 def _quantity(
-    value: Any, name: str, convert: Callable[[float, str], float], example: str, zero: bool
+    value: Any, name: str, scale: Callable[[str], Fraction], example: str, zero: bool
 ) -> float:
     try:
         if isinstance(value, str):
-            number = _parse(value, convert)
+            number = _parse(value, scale)
         elif isinstance(value, numbers.Real) and not isinstance(value, bool):
             number = float(value)
         else:
@@ -75,27 +76,28 @@ def _quantity(
     return number
 
 
-def _parse(text: str, convert: Callable[[float, str], float]) -> float:
-    # NFKC makes one of the two micro signs, and of all kinds of space.
-    plain = unicodedata.normalize("NFKC", text[: _MAX_CHARACTERS + 1]).strip()
-    match = _QUANTITY.fullmatch(plain) if len(text) <= _MAX_CHARACTERS else None
+def _parse(text: str, scale: Callable[[str], Fraction]) -> float:
+    # NFKC makes one of the two micro signs, and of all kinds of space, but also 109 of 10⁹.
+    if len(text) > _MAX_CHARACTERS or any(c.isnumeric() and not c.isdecimal() for c in text):
+        raise _UnitError
+    match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", text).strip())
     if match is None:
         raise _UnitError
     unit = "".join(match[2].split())
     if unit.startswith(","):
         raise _UnitError("has a comma, which could mean decimals or thousands.")
-    return convert(float(match[1]), unit) if unit else float(match[1])
+    # One rounding, so that "8.8 Gbit/s", "1.1 GB/s" and 1.1e9 are the same float.
+    return float(Fraction(repr(float(match[1]))) * (scale(unit) if unit else 1))
 
 
-def _time(number: float, unit: str) -> float:
+def _time(unit: str) -> Fraction:
     match = re.fullmatch(r"(.*?)(s|secs?|seconds?)", unit.lower())
     if match is None or match[1] not in _TIMES:
         raise _UnitError("has an unknown unit.")
-    # Through text, so that "5 us" is exactly the float 5e-6.
-    return float(f"{number / _TIMES[match[1]]:.15g}")
+    return Fraction(1, 10 ** _TIMES[match[1]])
 
 
-def _bandwidth(number: float, unit: str) -> float:
+def _bandwidth(unit: str) -> Fraction:
     match = re.fullmatch(rf"(.*?)(bits?|bytes?|b)({_PER_SECOND}?)", unit, re.IGNORECASE)
     if match is None or match[1].lower() not in _PREFIXES:
         raise _UnitError("has an unknown unit.")
@@ -110,11 +112,11 @@ def _bandwidth(number: float, unit: str) -> float:
         bits = False
     else:
         raise _UnitError("could mean bits or bytes.")
-    return number * _PREFIXES[prefix.lower()] / (8 if bits else 1)
+    return Fraction(_PREFIXES[prefix.lower()], 8 if bits else 1)
 
 
-def _flop_rate(number: float, unit: str) -> float:
+def _flop_rate(unit: str) -> Fraction:
     match = re.fullmatch(rf"(.*?)flop(?:s|s?{_PER_SECOND})", unit.lower())
     if match is None or match[1] not in _PREFIXES:
         raise _UnitError("has an unknown unit.")
-    return number * _PREFIXES[match[1]]
+    return Fraction(_PREFIXES[match[1]])
