@@ -1,0 +1,112 @@
+"""The simulator's own speed and memory, and how well it predicts this machine."""
+
+import runpy
+import statistics
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import figure, race, seconds, size, timed
+
+import parallel_device as pdev
+from parallel_device.simulation import Cluster, Simulator, measuring
+
+CLUSTER = Cluster(latency="5 us", bandwidth="25 GB/s", devices_per_node=8)
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def rows():
+    whole_run = timed(partial(simulate, 1024, 100))
+    what = "100 all-reduces on 1,024 devices, with opening and closing"
+    yield figure(what, whole_run(), seconds, ("<=", 10))
+    peak = int(subprocess.check_output([sys.executable, __file__], timeout=300))
+    yield figure("Peak resident memory, 4,096 devices", peak, size, ("<", 1e9))
+    yield from cost_per_collective()
+    yield from predictions()
+
+
+def all_reduces(count):
+    x = np.ones(256, np.float32)
+    for _ in range(count):
+        total = pdev.all_reduce(x)
+    assert total[0] == pdev.size()
+
+
+def simulate(devices, count):
+    with Simulator(devices, cluster=CLUSTER) as device:
+        device.execute(all_reduces, count)
+
+
+def peak_memory():
+    """This process's peak bytes. Linux's `ru_maxrss` would include its parent's."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts bytes
+
+
+def cost_per_collective(count=15):
+    costs = {}
+    for devices in 100, 1000:
+        with Simulator(devices, cluster=CLUSTER) as device:
+            times = race({"step": timed(partial(device.execute, all_reduces, count))}, 3)
+        costs[devices] = statistics.median(times["step"]) / count
+        yield figure(f"One all-reduce on {devices:,} devices", costs[devices], seconds)
+    yield figure("Their ratio, where 10 is linear", costs[1000] / costs[100], "{:.1f}".format)
+
+
+# Each example gives one step and its arguments. The virtual clock covers only steps, so making
+# and splitting the data stay outside both times.
+
+
+def heat(example, device):
+    return example["diffuse"], device.split(example["make_plate"](1000, 1000)), 50
+
+
+def ring_attention(example, device, tokens=4096):
+    return example["attend"], *device.split(
+        (*example["make_sequence"](tokens, 256), np.arange(tokens))
+    )
+
+
+def tensor_parallel(example, device):
+    def train(w1, w2, x, y):
+        for _ in range(6):
+            w1, w2, _ = example["train_step"](w1, w2, x, y, (), tuple(device.mesh))
+
+    x, y, w1, w2 = example["make_problem"](2048, 256, 1024)
+    return train, device.split(w1, 1), device.split(w2), device.replicate(x), device.replicate(y)
+
+
+def virtual_seconds(simulator, step):
+    start = simulator.now
+    simulator.execute(*step)
+    return simulator.now - start
+
+
+def predictions():
+    cluster = measuring.measure(2)
+    for prepare in heat, ring_attention, tensor_parallel:
+        name = f"{prepare.__name__}.py"
+        example = runpy.run_path(EXAMPLES / name)
+        with (
+            pdev.ParallelDevice(2) as device,
+            Simulator(2, cluster=cluster, compute="measured") as simulator,
+        ):
+            contenders = {
+                "real": timed(partial(device.execute, *prepare(example, device))),
+                "predicted": partial(virtual_seconds, simulator, prepare(example, simulator)),
+            }
+            real, predicted = map(statistics.median, race(contenders, 5).values())
+        what = f"`{name}` on 2 devices, error of the prediction"
+        row = figure(what, abs(predicted / real - 1), "{:.0%}".format, ("<=", 0.15))
+        yield row._replace(peer=f"predicted {seconds(predicted)}, real {seconds(real)}")
+
+
+if __name__ == "__main__":
+    simulate(4096, 3)
+    print(peak_memory())
