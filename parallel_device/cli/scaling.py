@@ -2,9 +2,9 @@
 
 import html
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from parallel_device.runtime.trace_page import Section
 from parallel_device.simulation import report
 from parallel_device.simulation.units import show_seconds
 
@@ -54,7 +54,15 @@ def table(rows: Sequence[Row]) -> str:
     return report.table(lines)
 
 
-def chart(rows: Sequence[Row]) -> Section:
+def add_chart(page: Path, rows: Sequence[Row]) -> None:
+    """Put the chart into the last run's trace page."""
+    from parallel_device.runtime.trace_page import Section, with_section  # seldom needed
+
+    section = Section(f"Scaling (the timeline shows --devices {_label(rows[-1])})", _chart(rows))
+    page.write_text(with_section(page.read_text("utf-8"), section), "utf-8")
+
+
+def _chart(rows: Sequence[Row]) -> str:
     """Two bars for each run: where its time went, and its efficiency."""
     left = _LETTER * max(len("Devices"), *(len(_label(row)) for row in rows)) + 16
     right = left + _BAR + _FIGURE
@@ -87,10 +95,9 @@ def chart(rows: Sequence[Row]) -> Section:
         yield f'<path d="M{ideal:.1f} {_ROW}v{_ROW * len(rows)}" stroke="var(--faint)"/>'
 
     width, height = right + _BAR + _FIGURE + 30, _ROW * (len(rows) + 1) + 8
-    return Section(
-        f"Scaling (the timeline shows --devices {_label(rows[-1])})",
+    return (
         f'<svg width="{width}" viewBox="0 0 {width} {height}" fill="currentColor" role="img" '
-        f'aria-label="The time and efficiency of each run">{"".join(marks())}</svg>',
+        f'aria-label="The time and efficiency of each run">{"".join(marks())}</svg>'
     )
 
 

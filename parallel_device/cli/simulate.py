@@ -13,7 +13,7 @@ from loguru import logger
 from device_thread.errors import InvalidArgumentError, brief
 from parallel_device.cli import failures, fault_flags, processes, programs, scaling, values
 from parallel_device.cli.failures import Status, UsageError
-from parallel_device.runtime import trace_files, trace_page
+from parallel_device.runtime import trace_files
 from parallel_device.runtime.topology import Devices, Topology
 from parallel_device.simulation import Cluster, Simulator
 from parallel_device.simulation.faults import Faults
@@ -88,8 +88,7 @@ def perform(options: argparse.Namespace) -> None:
             if notes:
                 print("", *notes, sep="\n")
     if earlier and trace and trace_files.is_page(trace):
-        page = trace_page.with_section(trace.read_text("utf-8"), scaling.chart(rows))
-        trace.write_text(page, "utf-8")
+        scaling.add_chart(trace, rows)
     if any(run.error for run in runs):
         raise SystemExit(Status.FAILED)
 

@@ -187,7 +187,13 @@ def test_a_program_that_cannot_load_or_exits_ends_the_sweep(simulate, write, sou
 def test_ctrl_c_ends_a_sweep_and_its_process(write, tmp_path):
     write("def main(device): print('ready', flush=True); threading.Event().wait()")
     command = [*COMMAND, "simulate", "program.py", "--devices", "1,2"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         assert "ready\n" in process.stdout
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=20)  # the pipe ends only when the child has gone too
