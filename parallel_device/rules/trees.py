@@ -119,13 +119,20 @@ def read_only(array: Array) -> Array:
 
 def path(name: str, structure: Structure, index: int) -> str:
     """How a user would spell leaf `index` of the tree `name`: `x["bias"]`."""
-    if structure is None:
-        return name
+    return name if structure is None else _spell(name, structure.accessors()[index])
+
+
+def paths(name: str, structure: Structure) -> list[str]:
+    """The `path` of every leaf."""
+    return [name] if structure is None else [_spell(name, each) for each in structure.accessors()]
+
+
+def _spell(name: str, accessor: optree.PyTreeAccessor) -> str:
     steps = (
         f"[{json.dumps(entry.entry, ensure_ascii=False)}]"
         if isinstance(entry, optree.MappingEntry) and isinstance(entry.entry, str)
         else entry.codify()
-        for entry in structure.accessors()[index]
+        for entry in accessor
     )
     return name + "".join(steps)
 

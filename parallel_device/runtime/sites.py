@@ -25,6 +25,11 @@ def is_ours(filename: str) -> bool:
     return filename.startswith(_OURS)
 
 
+def is_installed(filename: str) -> bool:
+    """Whether a source file belongs to the standard library or to an installed package."""
+    return filename.startswith(_INSTALLED)
+
+
 def caller(skip: int = 1) -> Site | None:
     """The user's line that led here, from `skip` frames up. `None` if this thread has none."""
     frame: FrameType | None = sys._getframe(skip + 1)
@@ -58,7 +63,7 @@ def stack(frame: FrameType | None) -> tuple[Site, ...]:
 def raised_at(error: BaseException) -> Site | None:
     """The innermost line in the traceback of `error`, outside installed code if there is one."""
     found = _users((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
-    written = [site for site in found if not site[0].co_filename.startswith(_INSTALLED)]
+    written = [site for site in found if not is_installed(site[0].co_filename)]
     return (written or found)[-1] if found else None
 
 

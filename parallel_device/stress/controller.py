@@ -1,0 +1,110 @@
+"""The scheduler of one stress run: it ignores virtual time, asks a strategy, and takes notes."""
+
+import bisect
+import math
+import zlib
+from collections import Counter
+from typing import NamedTuple
+
+from parallel_device.runtime.member import Call
+from parallel_device.runtime.sites import Site
+from parallel_device.simulation.scheduler import Scheduler
+from parallel_device.stress.strategies import Strategy
+from parallel_device.stress.trial import HOST, Moment
+
+_PATIENCE = 1000  # choices for which a device may be passed over, so that polling loops end
+
+Place = tuple[str, Site | None]
+"""A library call's name, or "" between lines, and where it is."""
+
+
+class Switch(NamedTuple):
+    """A choice that was not the plain one."""
+
+    moment: Moment
+    chosen: int
+    plain: int
+    step: int
+    place: Place | None  # of the device that gave up the turn
+    could_go_on: bool
+
+
+class Shape(NamedTuple):
+    """The start of a run in brief: how many switching points, and a checksum of them."""
+
+    points: int
+    checksum: int
+
+
+class Controller(Scheduler):
+    """Only whoever has the turn uses it."""
+
+    def __init__(self, strategy: Strategy, expected: Shape | None = None) -> None:
+        self.switches: list[Switch] = []
+        self.choices = 0
+        self.steps = 0
+        self.shape = Shape(0, 0)
+        self.fits = expected == self.shape  # whether the run began with the expected shape
+        self._expected = expected
+        self._strategy = strategy
+        self._ready: list[int] = []  # in order
+        self._since: dict[int, int] = {}  # when each became ready, oldest first
+        self._current = HOST
+        self._points: Counter[int] = Counter()
+        self._repeats: dict[int, int] = {}
+        self._places: dict[int, Place] = {}
+
+    def begin_step(self) -> None:
+        """The host starts a step."""
+        self.steps += 1
+        self._current = HOST
+        self._points[HOST] += 1
+        self._repeats[HOST] = 0
+        self._places.clear()
+
+    def reach(self, rank: int, place: Place, *, unwinding: bool) -> None:
+        """The running device is at a switching point."""
+        self._points[rank] += 1
+        self._repeats[rank] = 0
+        self._places[rank] = place
+        if not unwinding:  # a program that has been mended does not unwind
+            checksum = zlib.crc32(f"{rank}{place[0]};".encode(), self.shape.checksum)
+            self.shape = Shape(self.shape.points + 1, checksum)
+            self.fits = self.fits or self.shape == self._expected
+
+    def add(self, rank: int, time: float) -> None:
+        if rank not in self._since:
+            self._since[rank] = self.choices
+            bisect.insort(self._ready, rank)
+
+    def next_time(self) -> float:
+        return 0.0 if self._ready else math.inf
+
+    def pick(self) -> int:
+        current, ready = self._current, self._ready
+        repeat = self._repeats.get(current, 0)
+        self._repeats[current] = repeat + 1
+        chosen = ready[0]
+        if len(ready) > 1:
+            self.choices += 1
+            chosen, since = next(iter(self._since.items()))
+            if self.choices - since <= _PATIENCE:
+                chosen = self._choose(Moment(current, self._points[current], repeat))
+        ready.remove(chosen)
+        del self._since[chosen]
+        self._current = chosen
+        return chosen
+
+    def preempts(self, call: Call) -> bool:
+        return call.rule is None  # a collective gives up the turn anyway
+
+    def _choose(self, moment: Moment) -> int:
+        # The plain schedule stays with a device while it can, and then goes round the ranks.
+        ready = self._ready
+        plain = ready[bisect.bisect_left(ready, moment.rank) % len(ready)]
+        chosen = self._strategy.choose(ready, moment, plain)
+        if chosen != plain:
+            place = self._places.get(moment.rank)
+            switch = Switch(moment, chosen, plain, self.steps - 1, place, plain == moment.rank)
+            self.switches.append(switch)
+        return chosen

@@ -1,0 +1,153 @@
+"""Deciding whether a run failed, and in which way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from device_thread.errors import DeadlockError, MismatchError, brief
+from parallel_device.runtime import report, sites
+from parallel_device.simulation.faults import InjectedFault
+from parallel_device.stress import comparing
+from parallel_device.stress.controller import Shape
+from parallel_device.stress.running import Lab, Run
+from parallel_device.stress.trial import Kind, Trial
+
+
+@dataclass
+class Finding:
+    """A run that failed."""
+
+    kind: Kind
+    error: BaseException
+    run: Run
+
+    @property
+    def signature(self) -> object:
+        """Equal for failures that look like one bug."""
+        if self.kind != "error":
+            return self.kind  # which device reports it, and from where, varies with the schedule
+        site = sites.raised_at(self.error)
+        return type(self.error), site and (site[0].co_filename, site[1])
+
+
+class Judge:
+    """Runs trials, and compares them with the plain runs, which it keeps."""
+
+    def __init__(self, lab: Lab, same_across_devices: bool) -> None:
+        self.lab = lab
+        self.same_across_devices = same_across_devices
+        self._plain: dict[Trial, Run] = {}
+        self._unsteady: set[Trial] = set()  # plain trials that do not repeat
+
+    def plain_run(self, trial: Trial) -> Run:
+        """The run that `trial` is compared with."""
+        plain = trial.plain()
+        if plain not in self._plain:
+            self._plain[plain] = self.lab.run(plain)
+        return self._plain[plain]
+
+    def try_out(self, trial: Trial, expected: Shape | None = None) -> tuple[Run, Finding | None]:
+        """Run a trial, and say what is wrong with it."""
+        plain = self.plain_run(trial)
+        # A hang is not waited for twice.
+        run = plain if trial == plain.trial and plain.timed_out else self.lab.run(trial, expected)
+        if run.seen.hang is not None:
+            assert run.error is not None
+            return run, Finding("hang", run.error, run)
+        if run.seen.injected is not None:
+            return run, self._recovery(run, plain)
+        if run.error is not None:
+            return run, self._raised(run, run.error)
+        return run, self._nondeterminism(run, plain) or self._device_count(run)
+
+    def _raised(self, run: Run, error: BaseException) -> Finding:
+        if isinstance(error, MismatchError):
+            return Finding("mismatch", error, run)
+        if not isinstance(error, DeadlockError):
+            return Finding("error", error, run)
+        if not run.trial.buffered:
+            buffered = self.lab.run(replace(run.trial, buffered=True))
+            if not isinstance(buffered.error, DeadlockError):
+                report.add_note(
+                    error,
+                    "This happens only when send waits for its recv, as it does for large "
+                    "messages. Let one side receive first, or use shift.",
+                )
+                return Finding("buffering", error, run)
+        return Finding("deadlock", error, run)
+
+    def _nondeterminism(self, run: Run, plain: Run) -> Finding | None:
+        is_repeat = run.trial == plain.trial
+        found = (
+            self._difference(plain, run) if is_repeat or plain.trial not in self._unsteady else None
+        )
+        if found is None:
+            return None
+        where, before, now = found
+        if is_repeat:
+            self._unsteady.add(plain.trial)
+            text = (
+                f"the program differs between two runs of one schedule: {where} was {before}, and "
+                f"then {now}. Schedules cannot be compared until it repeats. Look for an unseeded "
+                "generator, a clock, or state that outlives a run."
+            )
+        else:
+            text = (
+                f"the result depends on the schedule: {where} is {now} in this one, and {before} "
+                "when devices run in rank order. Look for recv without a source, or for Python "
+                "objects that devices share."
+            )
+        return Finding("nondeterminism", MismatchError(text), run)
+
+    def _device_count(self, run: Run) -> Finding | None:
+        trial = run.trial
+        if not self.same_across_devices or trial != trial.plain() or trial.count == 1:
+            return None
+        one = 1 if isinstance(trial.devices, int) else tuple((axis, 1) for axis, _ in trial.devices)
+        single = self.plain_run(replace(trial, devices=one))
+        if single.error is not None:
+            error = MismatchError(f"on one device the program raises {brief(single.error)}")
+            error.__cause__ = single.error
+            return Finding("device_count", error, run)
+        found = self._difference(single, run, close=True)
+        if found is None:
+            return None
+        text = (
+            f"the result depends on the number of devices: {found[0]} is {found[1]} on 1, and "
+            f"{found[2]} on {trial.count}. Look for a mean of means, a missing all_reduce, or "
+            "random numbers that differ by device."
+        )
+        return Finding("device_count", MismatchError(text), run)
+
+    def _recovery(self, run: Run, plain: Run) -> Finding | None:
+        assert run.trial.injection is not None
+        if run.error is not None:
+            if any(isinstance(each, InjectedFault) for each in _chain(run.error)):
+                return None
+            outcome = f"raised {brief(run.error)}"
+        elif plain.trial not in self._unsteady and (found := self._difference(plain, run)):
+            outcome = f"returned as if all were well, with {found[0]} = {found[2]}, not {found[1]}"
+        else:
+            return None
+        error = MismatchError(
+            f"after a failure on rank {run.trial.injection.rank} in {run.seen.injected}, the "
+            f"program {outcome}. It must let the failure out, or repeat the work."
+        )
+        error.__cause__ = run.error
+        return Finding("recovery", error, run)
+
+    def _difference(self, a: Run, b: Run, *, close: bool = False) -> tuple[str, str, str] | None:
+        if a.result is None or b.result is None:
+            return None
+        return comparing.difference(a.result, b.result, close=close)
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """An error, and all that it was raised from or holds."""
+    seen, left = set(), [error]
+    while left:
+        each = left.pop()
+        if id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            left += filter(None, (each.__cause__, each.__context__))
+            left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()

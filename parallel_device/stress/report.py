@@ -1,0 +1,144 @@
+"""What an exploration found, for people and for programs."""
+
+import dataclasses
+import linecache
+import traceback
+from dataclasses import dataclass
+
+from parallel_device.runtime import report as notes
+from parallel_device.runtime import sites
+from parallel_device.stress.controller import Switch
+from parallel_device.stress.running import Run
+from parallel_device.stress.trial import HOST, Kind
+
+_SHOWN_SWITCHES = 8
+
+
+@dataclass(frozen=True, repr=False)
+class Failure:
+    """One way in which the program fails. `str` of it is the whole story.
+
+    Attributes:
+        kind: "error", "deadlock", "mismatch", "buffering", "nondeterminism", "device_count",
+            "recovery" or "hang".
+        error: what the program raised, or an error that says what is wrong with its result.
+        token: what `replay` takes.
+        devices: how many devices it takes, after shrinking.
+        steps: what must happen for it to fail: the switches that matter, with their lines.
+        run: the number of the run that first found it, from 1, for its count of devices.
+        confirmed: whether it came again when it was replayed.
+        command: what to paste to replay it.
+    """
+
+    kind: Kind
+    error: BaseException
+    token: str
+    devices: int
+    steps: tuple[str, ...]
+    run: int
+    confirmed: bool
+    command: str
+
+    def __repr__(self) -> str:
+        return f"<Failure {self.kind} on {self.devices} devices, {self.token}>"
+
+    def __str__(self) -> str:
+        return f"{self.kind} on {self.devices} device(s)\n{_traceback(self.error)}\n{self.recipe}"
+
+    @property
+    def recipe(self) -> str:
+        """How it comes about, and how to see it again."""
+        lines = ["It fails even when devices simply run in rank order."]
+        if self.steps:
+            lines = ["Devices run in rank order, each until it waits, except that:"]
+            lines += ("  " + step.replace("\n", "\n  ") for step in self.steps)
+        if not self.confirmed:
+            lines.append(
+                "It did not come again on the same schedule, so the program also depends on "
+                "something else: an unseeded generator, a clock, or state that outlives a run."
+            )
+        return "\n".join([*lines, f"Replay it with: {self.command}"])
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `explore` returns.
+
+    Attributes:
+        failures: the distinct failures.
+        warnings: things that look risky, such as collectives that pair up from different lines.
+        runs: how many runs were made, not counting those that confirm and shrink.
+        seconds: how long it all took.
+    """
+
+    failures: list[Failure] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    runs: int = 0
+    seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        """Whether all runs passed. Other schedules may still fail."""
+        return not self.failures
+
+    def check(self) -> None:
+        """Raise the first failure's error, with its replay command in a note."""
+        __tracebackhide__ = True
+        for failure in self.failures[:1]:
+            note = f"Found by a stress run, as {failure.kind}. {failure.recipe}"
+            if note not in getattr(failure.error, "__notes__", ()):
+                notes.add_note(failure.error, note)
+            raise failure.error
+
+    def __repr__(self) -> str:
+        count = f"{len(self.failures)} distinct failure(s)" if self.failures else "No failure"
+        summary = f"{count} in {self.runs:,} runs ({self.seconds:.1f} s)"
+        warnings = [f"Warning: {warning}" for warning in self.warnings]
+        return "\n\n".join(
+            [*(f"FAILED: {failure}" for failure in self.failures), *warnings, summary]
+        )
+
+
+def describe(run: Run) -> tuple[str, ...]:
+    """How a run departed from the plain one."""
+    trial, switches = run.trial, run.seen.controller.switches
+    steps = [] if trial.buffered else ["every send waits for its recv"]
+    if trial.injection is not None:
+        steps.append(f"CPU:{trial.injection.rank} fails in {run.seen.injected}")
+    if len(switches) > _SHOWN_SWITCHES:
+        steps.append(f"there are {len(switches)} switches, of which these are the last:")
+    return (*steps, *map(_describe_switch, switches[-_SHOWN_SWITCHES:]))
+
+
+def describe_crossing(name: str, lines: frozenset[sites.Site | None]) -> str:
+    """The warning for a collective whose members came from different lines."""
+    return (
+        f"{name} pairs up from different lines: {', '.join(sorted(map(sites.show, lines)))}. "
+        "If that is meant, give the calls one label=."
+    )
+
+
+def _describe_switch(switch: Switch) -> str:
+    chosen, plain = f"CPU:{switch.chosen}", f"CPU:{switch.plain}"
+    if switch.moment.rank == HOST:
+        return f"step {switch.step} begins on {chosen}"
+    name, site = switch.place or ("", None)
+    at = f"{name} at " * bool(name) + sites.show(site)
+    source = linecache.getline(site[0].co_filename, site[1]).strip() if site else ""
+    if switch.could_go_on:
+        text = f"{plain} pauses {'at' if name else 'before'} {at}, and {chosen} runs"
+    else:
+        after = f" after {at}" if site else ""
+        text = f"{chosen} runs ahead of {plain} once CPU:{switch.moment.rank} has stopped{after}"
+    return f"in step {switch.step}, {text}" + (f"\n    {source}" if source else "")
+
+
+def _traceback(error: BaseException) -> str:
+    """An error as Python prints it, without the library's frames."""
+    summary = traceback.TracebackException.from_exception(error)
+    left = [summary]
+    while left:
+        each = left.pop()
+        each.stack[:] = [frame for frame in each.stack if not sites.is_ours(frame.filename)]
+        left += filter(None, (each.__cause__, each.__context__, *(each.exceptions or ())))
+    return "".join(summary.format()).rstrip()

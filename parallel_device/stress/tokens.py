@@ -1,0 +1,140 @@
+"""Replay tokens: a failing trial as one short word.
+
+Version 1 is "pd1-" and then, in lower-case base 32, a list of variable-length integers followed by
+their CRC-32. `encode` gives the order.
+"""
+
+import base64
+import re
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple, get_args
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError
+from parallel_device.runtime.topology import MAX_DEVICES
+from parallel_device.stress.controller import Shape
+from parallel_device.stress.strategies import STRATEGIES
+from parallel_device.stress.trial import Injection, Kind, Layout, Moment, Script, Seeded, Trial
+
+VERSION = 1
+MAX_CHARACTERS = 4096
+MAX_SWITCHES = 12
+"""A longer script would make a long token, so the seed that it came from is stored instead."""
+
+_KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+class Token(NamedTuple):
+    """A trial, and enough of how it went to tell whether a program still fits it."""
+
+    trial: Trial
+    kind: Kind
+    shape: Shape
+    program: int  # a checksum of its name
+    limits: tuple[int, int]  # for a hang: switches and milliseconds
+
+
+def encode(token: Token) -> str:
+    """The text of a token."""
+    trial = token.trial
+    mesh, seeded = not isinstance(trial.devices, int), isinstance(trial.schedule, Seeded)
+    flags = (trial.lines, trial.buffered, mesh, seeded, trial.injection is not None)
+    numbers = [sum(flag << bit for bit, flag in enumerate(flags)), _KINDS.index(token.kind)]
+    numbers += (token.program, *token.shape, trial.seed)
+    if isinstance(trial.devices, int):
+        numbers.append(trial.devices)
+    else:
+        numbers.append(len(trial.devices))
+        for axis, size in trial.devices:
+            numbers += (size, len(axis), *map(ord, axis))
+    numbers += trial.injection or ()
+    numbers += token.limits if token.kind == "hang" else ()
+    if isinstance(trial.schedule, Seeded):
+        numbers += trial.schedule
+    else:
+        for (rank, points, repeat), chosen in trial.schedule:
+            numbers += (rank + 1, points, repeat, chosen)
+    data = b"".join(map(_varint, numbers))
+    text = base64.b32encode(data + zlib.crc32(data).to_bytes(4)).decode()
+    return f"pd{VERSION}-{text.rstrip('=').lower()}"
+
+
+def decode(text: object) -> Token:
+    """Read a token, or say what is wrong with it."""
+    if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
+        raise _refusal(text, "is not a replay token")
+    plain = "".join(text.split()).lower()  # terminals wrap lines
+    match = re.fullmatch(r"pd([0-9]{1,4})-(.*)", plain)
+    if match is None:
+        raise _refusal(text, "is not a replay token")
+    if int(match[1]) != VERSION:
+        raise InvalidArgumentError(
+            f"the token has version {match[1]}, but this release reads version {VERSION}. "
+            "Upgrade parallel-device."
+        )
+    try:
+        data = base64.b32decode(match[2].upper() + "=" * (-len(match[2]) % 8))
+        token = _read(_numbers(data[:-4]))
+        # This checks the checksum, and that nothing was left over.
+        if encode(token) == plain and _is_possible(token.trial):
+            return token
+    except (ValueError, IndexError, StopIteration, OverflowError):
+        pass
+    raise _refusal(text, "is damaged")
+
+
+def _read(numbers: Iterator[int]) -> Token:
+    def take(count: int) -> list[int]:
+        return [next(numbers) for _ in range(count)]
+
+    flags, kind, program, points, checksum, seed, count = take(7)
+    lines, buffered, mesh, seeded, injected = (bool(flags >> bit & 1) for bit in range(5))
+    devices: Layout = count
+    if mesh:
+        axes = []
+        for _ in range(count):
+            size, length = take(2)
+            axes.append(("".join(map(chr, take(length))), size))
+        devices = tuple(axes)
+    injection = Injection(*take(3)) if injected else None
+    switches, milliseconds = take(2) if _KINDS[kind] == "hang" else (0, 0)
+    schedule: Script | Seeded
+    if seeded:
+        schedule = Seeded(*take(3))
+    else:
+        fours = zip(numbers, numbers, numbers, numbers, strict=True)
+        schedule = tuple(
+            (Moment(rank - 1, at, repeat), chosen) for rank, at, repeat, chosen in fours
+        )
+    trial = Trial(devices, seed, lines, buffered, schedule, injection)
+    return Token(trial, _KINDS[kind], Shape(points, checksum), program, (switches, milliseconds))
+
+
+def _is_possible(trial: Trial) -> bool:
+    known = not isinstance(trial.schedule, Seeded) or trial.schedule.strategy < len(STRATEGIES)
+    return known and 1 <= trial.count <= MAX_DEVICES
+
+
+def _varint(number: int) -> bytes:
+    data = bytearray()
+    while number > 0x7F:
+        data.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*data, number])
+
+
+def _numbers(data: bytes) -> Iterator[int]:
+    number = shift = 0
+    for byte in data:
+        number |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
+            yield number
+            number = shift = 0
+
+
+def _refusal(text: object, problem: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{checks.shown(text)} {problem}. Copy the whole word that begins with 'pd{VERSION}-'."
+    )
