@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from loguru import logger
 
-from parallel_device.cli import calibrate, failures, run, simulate
+from parallel_device.cli import calibrate, failures, run, simulate, stress
 from parallel_device.cli.failures import Status, UsageError
 
 # Each has `add_arguments(parser)` and `perform(options)`, and its docstring is its help.
-_SUBCOMMANDS = {"run": run, "simulate": simulate, "calibrate": calibrate}
+_SUBCOMMANDS = {"run": run, "simulate": simulate, "stress": stress, "calibrate": calibrate}
 _WITHOUT_A_PROGRAM = {"calibrate"}
 
 

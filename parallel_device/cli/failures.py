@@ -23,12 +23,17 @@ class UsageError(Exception):
 
 
 def show(error: BaseException, *, internals: bool = False) -> None:
-    """Print `error` as Python would, but without our own frames unless `internals`."""
+    """Print the `text` of `error`, after what the program has printed."""
+    flush_output()
+    print(text(error, internals=internals), file=sys.stderr, flush=True)
+
+
+def text(error: BaseException, *, internals: bool = False) -> str:
+    """`error` as Python would print it, but without our own frames unless `internals`."""
     report = TracebackException.from_exception(error)
     if not internals:
         _keep_users_frames(report)
-    flush_output()
-    print("".join(report.format()), end="", file=sys.stderr, flush=True)
+    return "".join(report.format()).removesuffix("\n")
 
 
 def flush_output() -> None:

@@ -52,6 +52,15 @@ def seed(text: str) -> int:
     )
 
 
+def count(text: str) -> int:
+    """A whole number from 1."""
+    if _COUNT.fullmatch(text.strip()) and int(text) >= 1:
+        return int(text)
+    raise ArgumentTypeError(
+        f"{checks.shown(text)} is not a whole number from 1, of up to 18 digits"
+    )
+
+
 def seconds(text: str) -> float:
     """A positive length of time."""
     try:

@@ -1,0 +1,240 @@
+"""Search for a schedule that breaks a program, or replay one."""
+
+import argparse
+import contextlib
+import io
+import os
+import shlex
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from device_thread.errors import FailedPreconditionError, InvalidArgumentError, brief
+from parallel_device.cli import failures, findings, programs, values
+from parallel_device.cli.failures import Status, UsageError
+from parallel_device.cli.findings import Findings, Found
+from parallel_device.cli.jobs import JobError, Jobs, Search
+from parallel_device.host.progress import progress_bar
+from parallel_device.runtime import sites
+from parallel_device.stress import Failure, tokens
+from parallel_device.stress.exploration import Exploration, Settings, reproduce
+from parallel_device.stress.soak import Soak, Upset
+
+_MAX_JOBS = 256
+_EXIT_SECONDS = 2.0
+_SILENCE_SECONDS = 5.0  # beyond --max-seconds, so that a job that can report a hang does
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `stress`."""
+    add = parser.add_argument
+    count = partial(add, type=values.count, metavar="N")
+    seconds = partial(add, type=values.seconds, metavar="SECONDS")
+    flag = partial(add, action="store_true")
+    add(
+        "--devices",
+        type=values.several_devices,
+        action="extend",
+        help="counts, or a mesh such as dp=2,tp=2; may be repeated (default: 2,3,4)",
+    )
+    count("--runs", default=200, help="for each value of --devices (default: 200)")
+    add("--seed", type=values.seed, default=0, metavar="N", help="fix the schedules (default: 0)")
+    flag("--faults", help="also inject a failure at each call in turn")
+    add(
+        "--preempt",
+        choices=("calls", "lines"),
+        default="calls",
+        help="switch devices at the library's calls (the default), or between lines too",
+    )
+    flag("--same-across-devices", help="the result must be close to the one on one device")
+    seconds("--duration", help="begin no run after this time")
+    count("--max-switches", default=1_000_000, help="more in a run is a hang (default: 1000000)")
+    seconds("--max-seconds", default=10.0, help="a longer run is a hang (default: 10)")
+    count("--jobs", default=1, help="share the runs among processes (default: 1)")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--replay", metavar="TOKEN", help="run one failure again, with the program's output")
+    mode("--real", action="store_true", help="disturb real threads instead, and watch for leaks")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--junit", metavar="FILE", help="also write the report as JUnit XML")
+
+
+def perform(options: argparse.Namespace) -> None:
+    """Search or replay, and report."""
+    began, junit = time.monotonic(), _junit_path(options.junit)
+    with values.json_output() if options.json else contextlib.nullcontext(sys.stdout) as output:
+        found, interrupted = _search(options) if options.replay is None else _replay(options)
+        outcome = found, time.monotonic() - began, interrupted
+        if isinstance(output, io.TextIOWrapper):
+            output.reconfigure(errors="backslashreplace")
+        show = findings.as_json if options.json else findings.as_text
+        print(show(*outcome), file=output, flush=True)
+    if junit:
+        try:
+            junit.write_bytes(findings.as_junit(*outcome, options.program))
+        except OSError as error:
+            raise UsageError(f"argument --junit: cannot write {junit}: {error.strerror}") from None
+    status = Status.FAILED if found.failures else Status.FINE
+    status = Status.INTERRUPTED if interrupted else status
+    if options.replay is not None:
+        threading.Thread(target=_ensure_exit, args=(status,), daemon=True).start()
+    if status:
+        raise SystemExit(status)
+
+
+def _search(options: argparse.Namespace) -> tuple[Findings, bool]:
+    settings = _settings(options)
+    count = min(options.jobs, options.runs)
+    launcher, words = _launcher()
+    again = shlex.join([*launcher, *words])
+    searches = [
+        partial(_prepare, options, settings, (index, count), launcher, again)
+        for index in range(count)
+    ]
+    jobs, interrupted = Jobs(searches, options.max_seconds + _SILENCE_SECONDS, again), False
+    try:
+        with progress_bar("stress", settings.total_runs, shown=True) as advance:
+            jobs.run(advance)
+    except KeyboardInterrupt:
+        interrupted = True
+    except JobError as error:
+        print(error, file=sys.stderr)
+        raise SystemExit(Status.FAILED) from None
+    return findings.merged(jobs.findings()), interrupted
+
+
+def _settings(options: argparse.Namespace) -> Settings:
+    if options.jobs > _MAX_JOBS:
+        raise UsageError(f"argument --jobs: at most {_MAX_JOBS}")
+    if options.real and (
+        options.faults or options.same_across_devices or options.preempt != "calls"
+    ):
+        raise UsageError(
+            "--faults, --preempt and --same-across-devices need the simulator. Leave out --real."
+        )
+    if any(isinstance(devices, list) for devices in options.devices or ()):
+        raise UsageError("argument --devices: give counts such as 2,3,4 or a mesh, not names")
+    return Settings.checked(
+        devices=options.devices or (2, 3, 4),
+        runs=options.runs,
+        seed=options.seed,
+        faults=options.faults,
+        preempt=options.preempt,
+        same_across_devices=options.same_across_devices,
+        duration=options.duration,
+        max_switches=options.max_switches,
+        max_seconds=options.max_seconds,
+    )
+
+
+def _prepare(
+    options: argparse.Namespace,
+    settings: Settings,
+    share: tuple[int, int],
+    launcher: list[str],
+    again: str,
+) -> Search:
+    """One job's search, made in its own process."""
+    program = programs.load(options.program, options.arguments)
+    if options.real:
+        soak = Soak(program, settings, share)
+
+        def soaked() -> Findings:
+            upsets = [_from_upset(u, again, options.verbose) for u in list(soak.upsets.values())]
+            return Findings(upsets, list(soak.warnings), soak.runs)
+
+        return Search(soak.run, soaked)
+    exploration = Exploration(
+        program, settings, command=_replay_command(options, launcher), share=share
+    )
+
+    def explored() -> Findings:
+        report = exploration.report()
+        found = [_from_failure(failure, options.verbose) for failure in report.failures]
+        return Findings(found, report.warnings, report.runs)
+
+    return Search(exploration.run, explored)
+
+
+def _replay(options: argparse.Namespace) -> tuple[Findings, bool]:
+    """In this process, where a debugger has the terminal."""
+    try:
+        tokens.decode(options.replay)
+    except InvalidArgumentError as error:
+        raise UsageError(f"argument --replay: {error}") from None
+    command = _replay_command(options, _launcher()[0])
+    program = programs.load(options.program, options.arguments)
+    try:
+        failure = reproduce(program, options.replay, command)
+    except KeyboardInterrupt:
+        return Findings(), True
+    except FailedPreconditionError as error:
+        if sites.raised_at(error) is not None:
+            raise  # the program's own
+        raise UsageError(f"argument --replay: {error}") from None
+    if failure is None:
+        return Findings([], ["only this schedule was tried. Search again for others."], 1), False
+    return Findings([_from_failure(failure, options.verbose)], [], 1), False
+
+
+def _from_failure(failure: Failure, verbose: bool) -> Found:
+    kind, error, devices = failure.kind, failure.error, failure.devices
+    return Found(
+        kind,
+        devices,
+        brief(error),
+        _story(kind, devices, error, failure.recipe, verbose),
+        failure.command,
+        findings.identity(kind, error),
+        failure.token,
+        failure.steps,
+        failure.confirmed,
+    )
+
+
+def _from_upset(upset: Upset, again: str, verbose: bool) -> Found:
+    kind, error, devices, circumstances = upset
+    recipe = (
+        f"Seen on real threads with {circumstances}. Their timing cannot be replayed.\n"
+        f"Soak it again with: {again}"
+    )
+    text = _story(kind, devices, error, recipe, verbose)
+    return Found(kind, devices, brief(error), text, again, findings.identity(kind, error))
+
+
+def _story(kind: str, devices: int, error: BaseException, recipe: str, verbose: bool) -> str:
+    traceback = failures.text(error, internals=verbose)
+    return f"{kind} on {devices} device{'s' * (devices != 1)}\n{traceback}\n\n{recipe}"
+
+
+def _replay_command(options: argparse.Namespace, launcher: list[str]) -> Callable[[str], str]:
+    own = ["--", *options.arguments] if options.arguments else []
+    return lambda token: shlex.join([*launcher, "stress", options.program, "--replay", token, *own])
+
+
+def _launcher() -> tuple[list[str], list[str]]:
+    """The words that started this command, which need not be on the PATH, and those after them."""
+    script, *words = sys.argv
+    if os.path.basename(script) == "__main__.py":
+        return sys.orig_argv[: len(sys.orig_argv) - len(words)], words
+    name = os.path.basename(script)
+    return [name if shutil.which(name) == script else script], words
+
+
+def _junit_path(text: str | None) -> Path | None:
+    if text is None:
+        return None
+    path = Path(os.path.abspath(text))  # the program may change its directory
+    if os.path.isdir(path) or not os.path.isdir(path.parent):
+        raise UsageError(f"argument --junit: {text} is not a file in a folder that exists")
+    return path
+
+
+def _ensure_exit(status: Status) -> None:
+    """Python waits at exit for the program's threads, and those of a hang never end."""
+    threading.main_thread().join()
+    time.sleep(_EXIT_SECONDS)
+    os._exit(status)

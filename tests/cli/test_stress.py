@@ -1,0 +1,98 @@
+import json
+import os
+import signal
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.cli.conftest import COMMAND
+
+RACE = """
+    def step():
+        if pdev.rank() == 0:
+            return [pdev.recv() for _ in range(pdev.size() - 1)]
+        pdev.send(pdev.rank(), 0)
+    def main(device):
+        print("chatter", sys.argv[1:])
+        assert device.collect(step)[0] == [1, 2], "<&]]> \\x00\\x1b\\ud800"
+"""
+FEW = "--devices", "3", "--runs", "20"
+
+
+@pytest.fixture
+def stress(tmp_path):
+    def stress(*words):
+        command = [*COMMAND, "stress", *words]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=40)
+
+    return stress
+
+
+def test_the_printed_command_replays_in_a_shell_with_the_programs_output(write, stress, tmp_path):
+    name, own = "it's a $HOME; `x` é*.py", ["a b", "--", "", "$(false)"]
+    write(RACE, name)
+    found = stress(name, *FEW, "--", *own)
+    assert (found.returncode, found.stderr) == (1, "")
+    assert "chatter" not in found.stdout
+    command = found.stdout.split("Replay it with: ")[1].splitlines()[0]
+    again = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert again.returncode == 1
+    assert f"chatter {own}" in again.stdout
+    assert "AssertionError: <&]]>" in again.stdout
+
+
+def test_jobs_share_the_runs_and_report_a_failure_once_in_json_and_xml(write, stress, tmp_path):
+    write(RACE)
+    done = stress("program.py", *FEW, "--jobs", "2", "--json", "--junit", "out.xml")
+    report = json.loads(done.stdout)
+    assert (report["ok"], report["runs"], len(report["failures"])) == (False, 20, 1)
+    (failure,) = ElementTree.parse(tmp_path / "out.xml").iter("failure")
+    assert r"<&]]> \x00\x1b\ud800" in failure.text
+
+    token = report["failures"][0]["token"]
+    damaged = stress("program.py", "--replay", token[:-2])
+    assert (damaged.returncode, "damaged" in damaged.stderr) == (2, True)
+    write("def main(device): pass")
+    assert stress("program.py", "--replay", token).returncode == 2
+    assert stress("program.py", *FEW).returncode == 0
+
+
+@pytest.mark.parametrize("words", [["missing.py"], ["program.py", "--real", "--faults"]])
+def test_wrong_usage_has_status_2(stress, words):
+    done = stress(*words)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.parametrize(
+    ("body", "mode", "kind"),
+    [
+        ("while True: pass", [], "hang"),
+        ("threading.Event().wait()", ["--real"], "hang"),
+        ("import os; os._exit(0)", [], "crash"),
+    ],
+)
+def test_the_command_ends_whatever_the_program_does(write, stress, body, mode, kind):
+    write(f"def step():\n    {body}\ndef main(device): device.execute(step)")
+    done = stress("program.py", "--devices", "1", "--max-seconds", "0.2", *mode)
+    assert done.returncode == 1
+    assert done.stdout.startswith(f"FAILED: {kind}")
+
+
+def test_ctrl_c_prints_what_was_found_so_far(write, tmp_path):
+    write("""
+        def main(device):
+            assert len(device) == 3
+            open("reached", "w").close()
+            threading.Event().wait()
+    """)
+    os.mkfifo(tmp_path / "reached")
+    command = [*COMMAND, "stress", "program.py", "--devices", "2,3", "--runs", "2"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        (tmp_path / "reached").read_text()
+        os.killpg(process.pid, signal.SIGINT)
+        output, _ = process.communicate(timeout=30)
+    assert process.returncode == 130
+    assert "Interrupted. 1 failure (error)" in output
