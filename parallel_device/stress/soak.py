@@ -35,6 +35,7 @@ _DISTURBANCES = ("random delays", _CANCEL, _TIMEOUT, _RIVAL)
 _DELAYS_A_RUN = 20  # on average, so that a long program is not slowed without bound
 _MAX_DELAY = 0.001
 _LEAKED_BYTES_A_RUN = 1024
+_LEAKED_BYTES = 128 << 10  # in all: NumPy's cache of small buffers fills over many runs
 _FIRST_CENSUS = len(_DISTURBANCES)  # by then, whatever is made on first use has been made
 
 
@@ -270,7 +271,9 @@ class _Leaks:
             names = sorted(thread.name for thread in last.threads - first.threads)
             text = f"{runs} runs left {len(names)} threads running, such as {', '.join(names[:3])}."
             yield "thread_leak", f"{text} End them in `finally` or `with`."
-        if all(b.total - a.total > _LEAKED_BYTES_A_RUN * (b.runs - a.runs) for a, b in pairs):
+        if last.total - first.total > _LEAKED_BYTES and all(
+            b.total - a.total > _LEAKED_BYTES_A_RUN * (b.runs - a.runs) for a, b in pairs
+        ):
             each = (last.total - first.total) // runs
             line = max(last.memory, key=lambda at: last.memory[at] - first.memory.get(at, 0))
             yield "memory_leak", f"memory grows by {each:,} bytes a run, most of all from {line}"

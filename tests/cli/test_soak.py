@@ -64,6 +64,11 @@ def test_memory_that_is_kept_is_caught_with_its_line():
     assert "test_soak.py" in found["memory_leak"]
 
 
+def test_a_small_cache_that_is_still_filling_is_no_leak():
+    kept = []
+    assert kinds(lambda device: kept.append(bytearray(2000))) == {}
+
+
 def test_a_thread_that_only_a_failed_run_leaves_behind_is_caught():
     helpers = []
 
