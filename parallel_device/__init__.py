@@ -26,6 +26,7 @@ from device_thread import (
 )
 from parallel_device.host.device import ParallelDevice
 from parallel_device.host.tensor import ParallelTensor
+from parallel_device.host.variable import Variable
 from parallel_device.runtime.report import Outcome, outcomes
 from parallel_device.spmd.collectives import (
     all_gather,
@@ -72,6 +73,7 @@ __all__ = [
     "ParallelDeviceError",
     "ParallelTensor",
     "UnavailableError",
+    "Variable",
     "all_gather",
     "all_reduce",
     "all_to_all",

@@ -22,6 +22,7 @@ from parallel_device.host.chunk_results import Output, Total
 from parallel_device.host.request import Request
 from parallel_device.host.runner import Runner
 from parallel_device.host.tensor import ParallelTensor
+from parallel_device.host.variable import Variable, make_variable
 from parallel_device.rules.mesh import Over
 from parallel_device.runtime import trace_files
 from parallel_device.runtime.backend import Backend
@@ -295,6 +296,13 @@ class ParallelDevice:
         __tracebackhide__ = True
         chunks = mapping.Chunks("map_reduce", arrays, chunk_rows)
         return mapping.run(self, "map_reduce", fn, chunks, Total(op), progress)
+
+    # State
+
+    def variable(self, x: Any) -> Variable:
+        """One independent value a device, copied from a tree of tensors or of plain values."""
+        __tracebackhide__ = True
+        return make_variable(self, x)
 
     # Tracing
 

@@ -30,10 +30,12 @@ class Request:
             if step.stopped:
                 return None, report.failure(step)
             try:
-                return self.wrap([member.result for member in step.members]), None
+                result = self.wrap([member.result for member in step.members])
             except Exception as error:
                 report.attach(error, step)
                 raise
+            step.backend.commit(step)
+            return result, None
         finally:
             step.dispose()
 

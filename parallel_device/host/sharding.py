@@ -39,7 +39,7 @@ def split(device: ParallelDevice, x: Any, axis: int, over: Over, copy: bool) -> 
             pieces.append(arrays.take(whole, along, *bounds))
         return make_tensor(device, pieces)
 
-    return _map_leaves(split_leaf, *trees.flatten(x), "split")
+    return map_leaves(split_leaf, *trees.flatten(x), "split")
 
 
 def replicate(device: ParallelDevice, x: Any, copy: bool) -> Any:
@@ -50,7 +50,7 @@ def replicate(device: ParallelDevice, x: Any, copy: bool) -> Any:
             raise UnfitLeafError("is already a tensor of this device. Use it as it is.")
         return make_tensor(device, [_borrow(leaf, copy)] * len(device))
 
-    return _map_leaves(replicate_leaf, *trees.flatten(x), "replicate")
+    return map_leaves(replicate_leaf, *trees.flatten(x), "replicate")
 
 
 def concatenate(device: ParallelDevice, x: Any, axis: int, over: Over) -> Any:
@@ -77,7 +77,7 @@ def concatenate(device: ParallelDevice, x: Any, axis: int, over: Over) -> Any:
         return make_tensor(device, [joined[group] for group in groups])
 
     tensors, structure = packing.own_tensors(device, x, "concatenate")
-    return _map_leaves(concatenate_leaf, tensors, structure, "concatenate")
+    return map_leaves(concatenate_leaf, tensors, structure, "concatenate")
 
 
 def _borrow(value: Any, copy: bool) -> Array:
@@ -86,9 +86,10 @@ def _borrow(value: Any, copy: bool) -> Array:
     return borrowed
 
 
-def _map_leaves(
+def map_leaves(
     fn: Callable[[Any], Any], leaves: Sequence[Any], structure: trees.Structure, call: str
 ) -> Any:
+    """The tree of `fn` of each leaf. A refusal names the leaf of `x`, the argument of `call`."""
     results: list[Any] = []
     try:
         for leaf in leaves:

@@ -8,6 +8,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
+from parallel_device.runtime import state
+
 if TYPE_CHECKING:
     from parallel_device.runtime.step import Step
 
@@ -22,6 +24,10 @@ class Backend(ABC):
     @abstractmethod
     def wait(self, step: Step) -> None:
         """Return once the step is over, enforcing its timeout. Called again after a Ctrl-C."""
+
+    def commit(self, step: Step) -> None:
+        """Make a successful step's assignments last: all of them or, after a Ctrl-C, none."""
+        state.commit(step.members)
 
     @abstractmethod
     def close(self) -> None:

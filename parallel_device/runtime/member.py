@@ -17,6 +17,7 @@ from parallel_device.runtime import sites
 from parallel_device.runtime.trace import Span
 
 if TYPE_CHECKING:
+    from parallel_device.runtime.state import Cell, Value
     from parallel_device.runtime.step import Step
 
 Task: TypeAlias = tuple[Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -62,6 +63,7 @@ class Member:
         "abandoned",
         "alone",
         "anonymous",
+        "assigned",
         "cancelled_in",
         "caught",
         "error",
@@ -93,6 +95,7 @@ class Member:
         self.alone: str | None = None  # what it is inside of, if that must not talk to siblings
         self.anonymous = False  # and if that must give the same result on any device
         self.routes: dict[str, int] = {}  # how many each group has made
+        self.assigned: dict[Cell, Value] = {}  # what lasts if the step succeeds
         self.generators: dict[str | None, Any] = {}
         self.caught = False  # device code swallowed `error`
         # Set by whoever ends this member's wait, before waking it: what the wait must raise.
@@ -164,6 +167,11 @@ class Member:
                 raise self.verdict
             finally:
                 self.verdict = None
+
+    def require_present(self) -> None:
+        """Unwind a thread that has been abandoned: its step is over."""
+        if self.abandoned:
+            raise Cancelled
 
     def alone_error(self, call: str) -> FailedPreconditionError:
         """The refusal of a call that needs siblings, where they cannot be counted on."""

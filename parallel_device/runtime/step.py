@@ -202,6 +202,7 @@ class Step:
         for member in self.members:
             member.task = member.result = member.error = member.cancelled_in = None
             member.recent.clear()
+            member.assigned.clear()
         with self.lock:
             # What may hold users' objects is dropped after the lock.
             dropped = self.errors, self.meetings, self.mailboxes

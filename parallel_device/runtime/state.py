@@ -1,0 +1,45 @@
+"""Values that outlast a step, and the commit that makes a step's assignments last."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Sequence
+from itertools import starmap
+from typing import TYPE_CHECKING, TypeAlias
+
+from parallel_device.rules.trees import Leaf, Structure
+
+if TYPE_CHECKING:
+    from parallel_device.runtime.member import Member
+
+Value: TypeAlias = tuple[list[Leaf], Structure]
+"""A tree of read-only arrays that the library owns. It is never changed, only replaced."""
+
+
+class Cell:
+    """One value for each rank. Only `commit` writes it, and never while a step is running."""
+
+    __slots__ = ("values",)
+
+    def __init__(self) -> None:
+        self.values: dict[int, Value] = {}
+
+    def read(self, member: Member) -> Value:
+        """The value as this member sees it, its own assignments included."""
+        return member.assigned.get(self) or self.values[member.rank]
+
+    def write(self, member: Member, value: Value) -> None:
+        """Assign, for as long as the member's step lasts."""
+        member.assigned[self] = value
+
+
+def commit(members: Sequence[Member]) -> None:
+    """Make the members' assignments last. It swaps references, and copies no data."""
+    swaps = [
+        (cell.values, member.rank, value)
+        for member in members
+        for cell, value in member.assigned.items()
+    ]
+    # One call into C, which Ctrl-C cannot cut in half.
+    deque(starmap(operator.setitem, swaps), maxlen=0)
