@@ -1,7 +1,11 @@
 """Comparing what two runs returned, as trees. NaN equals NaN."""
 
+import contextlib
 import copy
 import dataclasses
+import inspect
+import pickle
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,15 +37,21 @@ def snapshot(value: Any, name: str = "result", depth: int = 0) -> Snapshot:
     for where, leaf in zip(trees.paths(name, structure), leaves, strict=True):
         if type(leaf) is ParallelTensor:
             found[where] = _Components(tuple(map(_plain, leaf.components)))
+        elif isinstance(leaf, np.ma.MaskedArray):
+            found |= snapshot({"mask": np.ma.getmaskarray(leaf), "data": leaf.filled()}, where)
+        elif isinstance(leaf, np.ndarray) and leaf.dtype == object and depth < _MAX_DEPTH:
+            found |= snapshot(leaf.tolist(), where, depth + 1)
         elif isinstance(leaf, np.ndarray):
             found[where] = leaf.copy()
-        elif dataclasses.is_dataclass(leaf) or not _has_equality(leaf):
+        elif _is_record(leaf) or not _has_equality(leaf):
             # It has no `==`, or one that arrays would confuse, so its fields stand for it.
             found[f"the type of {where}"] = type(leaf).__qualname__
             if depth < _MAX_DEPTH and not callable(leaf):
                 found |= snapshot(_fields(leaf), f"vars({where})", depth + 1)
         else:
-            found[where] = copy.copy(leaf)
+            found[where] = leaf
+            with contextlib.suppress(Exception):  # not everything can be copied
+                found[where] = copy.copy(leaf)
     return found
 
 
@@ -68,8 +78,7 @@ def _leaf_difference(where: str, a: Any, b: Any, close: bool) -> tuple[str, str,
         return next(filter(None, found), None)
     numeric = (np.ndarray, np.generic, float, complex)
     if not (isinstance(a, numeric) or isinstance(b, numeric)):
-        same = a == b
-        return None if np.all(np.asarray(same)) else (where, checks.shown(a), checks.shown(b))
+        return None if _are_alike(a, b) else (where, checks.shown(a), checks.shown(b))
     x, y = np.asarray(a), np.asarray(b)
     if x.shape != y.shape or (x.dtype != y.dtype and not (close and _are_numbers(x, y))):
         return where, trees.describe(x), trees.describe(y)
@@ -78,6 +87,17 @@ def _leaf_difference(where: str, a: Any, b: Any, close: bool) -> tuple[str, str,
         return None
     index = tuple(map(int, np.unravel_index(differs.argmax(), differs.shape)))
     return f"{where}{list(index) or ''}", str(x[index]), str(y[index])
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    """By `==`, or by content where NaN or an array confuses that. If neither can tell, they are."""
+    alike = True
+    with contextlib.suppress(Exception):
+        if alike := bool(np.all(a == b)):
+            return True
+    with contextlib.suppress(Exception):
+        return pickle.dumps(a) == pickle.dumps(b)
+    return alike
 
 
 def _tensor_difference(
@@ -113,6 +133,10 @@ def _plain(component: Any) -> Any:
     return copy.copy(component)
 
 
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
+
+
 def _has_equality(value: Any) -> bool:
     return any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
 
@@ -120,5 +144,7 @@ def _has_equality(value: Any) -> bool:
 def _fields(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.compare}
-    fields = getattr(value, "__dict__", {})
+    slots = inspect.getmembers_static(type(value), inspect.ismemberdescriptor)
+    fields = {name: getattr(value, name, None) for name, _ in slots}
+    fields |= getattr(value, "__dict__", {})
     return {name: field for name, field in fields.items() if not name.startswith("_")}

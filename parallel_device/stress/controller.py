@@ -13,6 +13,7 @@ from parallel_device.stress.strategies import Strategy
 from parallel_device.stress.trial import HOST, Moment
 
 _PATIENCE = 1000  # choices for which a device may be passed over, so that polling loops end
+_MAX_UNTRIED = 150
 
 Place = tuple[str, Site | None]
 """A library call's name, or "" between lines, and where it is."""
@@ -41,6 +42,7 @@ class Controller(Scheduler):
 
     def __init__(self, strategy: Strategy, expected: Shape | None = None) -> None:
         self.switches: list[Switch] = []
+        self.untried: list[tuple[Moment, int]] = []  # the first that could follow the last switch
         self.choices = 0
         self.steps = 0
         self.shape = Shape(0, 0)
@@ -107,4 +109,7 @@ class Controller(Scheduler):
             place = self._places.get(moment.rank)
             switch = Switch(moment, chosen, plain, self.steps - 1, place, plain == moment.rank)
             self.switches.append(switch)
+            self.untried.clear()
+        elif room := _MAX_UNTRIED - len(self.untried):
+            self.untried += ((moment, rank) for rank in ready[:room] if rank != plain)
         return chosen

@@ -9,7 +9,10 @@ from parallel_device.simulation.faults import InjectedFault
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Shape
 from parallel_device.stress.running import Lab, Run
-from parallel_device.stress.trial import Kind, Trial
+from parallel_device.stress.strategies import STRATEGIES
+from parallel_device.stress.trial import Kind, Script, Seeded, Trial
+
+_BUFFERED_TRIES = 14
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Judge:
         self.same_across_devices = same_across_devices
         self._plain: dict[Trial, Run] = {}
         self._unsteady: set[Trial] = set()  # plain trials that do not repeat
+        self._racy: dict[Trial, bool] = {}  # by plain trial, whether it can deadlock with buffers
 
     def plain_run(self, trial: Trial) -> Run:
         """The run that `trial` is compared with."""
@@ -64,16 +68,28 @@ class Judge:
             return Finding("mismatch", error, run)
         if not isinstance(error, DeadlockError):
             return Finding("error", error, run)
-        if not run.trial.buffered:
-            buffered = self.lab.run(replace(run.trial, buffered=True))
-            if not isinstance(buffered.error, DeadlockError):
-                report.add_note(
-                    error,
-                    "This happens only when send waits for its recv, as it does for large "
-                    "messages. Let one side receive first, or use shift.",
-                )
-                return Finding("buffering", error, run)
-        return Finding("deadlock", error, run)
+        if run.trial.buffered or self._deadlocks_with_buffers(run.trial):
+            return Finding("deadlock", error, run)
+        report.add_note(
+            error,
+            "This happens only when send waits for its recv, as it does for large "
+            "messages. Let one side receive first, or use shift.",
+        )
+        return Finding("buffering", error, run)
+
+    def _deadlocks_with_buffers(self, trial: Trial) -> bool:
+        """Buffers change where a schedule leads, so a race could slip past a single try."""
+
+        def deadlocks(schedule: Script | Seeded) -> bool:
+            run = self.lab.run(replace(trial, buffered=True, schedule=schedule))
+            return isinstance(run.error, DeadlockError)
+
+        plain = trial.plain()
+        if plain not in self._racy:
+            length = max(1, self.plain_run(plain).seen.controller.choices)
+            others = (Seeded(n % len(STRATEGIES), n, length) for n in range(_BUFFERED_TRIES))
+            self._racy[plain] = any(map(deadlocks, others))
+        return self._racy[plain] or deadlocks(trial.schedule)
 
     def _nondeterminism(self, run: Run, plain: Run) -> Finding | None:
         is_repeat = run.trial == plain.trial

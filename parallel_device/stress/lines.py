@@ -33,6 +33,9 @@ class LineSwitcher:
         if filename == "<frozen importlib._bootstrap>":
             self._importing += 1
             return self._in_import
+        # Dataclasses and named tuples generate such code, and ours runs under the library's locks.
+        if filename == "<string>" and frame.f_globals.get("__name__") != "__main__":
+            return None
         at_home = self._home is not None and filename.startswith(self._home)
         foreign = filename.startswith("<frozen") or sites.is_installed(filename)
         return None if sites.is_ours(filename) or (foreign and not at_home) else self._on_line

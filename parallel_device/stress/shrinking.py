@@ -38,6 +38,7 @@ class Shrinker:
             self._fails(replace(trial, buffered=True))
         if not self._fails(replace(self.best.run.trial, schedule=())):
             self._fewer_switches()
+            self._shorter_ending()
 
     def _fewer_devices(
         self, vary: Callable[[Trial], Iterator[Trial]], explored: set[object]
@@ -72,6 +73,19 @@ class Shrinker:
                 stop = min(start, len(script))
             if size == 1 and len(script) == before:
                 break
+
+    def _shorter_ending(self) -> None:
+        """Put one new switch in place of the last few, which no dropping of switches can do."""
+        trial, script = self.best.run.trial, self._script()
+        for kept in range(len(script) - 1):
+            if not self._has_budget():
+                return
+            self._trials += 1
+            start = self._judge.lab.run(replace(trial, schedule=script[:kept]))
+            for switch in start.seen.controller.untried:
+                if self._fails(replace(trial, schedule=(*script[:kept], switch))):
+                    self._fewer_switches()
+                    return
 
     def _script(self) -> Script:
         return tuple((s.moment, s.chosen) for s in self.best.run.seen.controller.switches)
