@@ -1,0 +1,89 @@
+"""The stress runner's speed and memory.
+
+Run this file itself for the table of docs/stress-proof.md.
+"""
+
+import gc
+import os
+import runpy
+import statistics
+import sys
+from pathlib import Path
+
+from harness import figure
+
+import parallel_device as pdev
+from parallel_device.stress import explore
+
+PROGRAMS = Path(__file__).parents[2] / "tests" / "stress" / "programs.py"
+REPEATS = 200
+
+
+def rows():
+    can_pin = hasattr(os, "sched_setaffinity")
+    if can_pin:
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {max(cores)})  # threads inherit it
+    try:
+        yield runs_a_second("one core" if can_pin else "any core")
+        yield memory_growth()
+    finally:
+        if can_pin:
+            os.sched_setaffinity(0, cores)
+
+
+def runs_a_second(where):
+    def program(device):
+        return device.collect(lambda: [pdev.all_reduce(number) for number in range(10)])
+
+    reports = [explore(program, devices=3, runs=200) for _ in range(7)]
+    assert all(report.ok for report in reports)
+    rate = statistics.median(report.runs / report.seconds for report in reports)
+    what = f"Runs a second, 3 devices, 10 all-reduces, {where}"
+    return figure(what, rate, "{:.0f}".format, (">=", 300))
+
+
+def memory_growth(runs=100_000, warm_up=2000):
+    """Counts the blocks of Python's allocator, since tracing them would take minutes."""
+    calls, blocks = 0, []
+
+    def program(device):
+        nonlocal calls
+        calls += 1
+        if calls in (warm_up, runs):
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+        return device.collect(lambda: pdev.all_reduce(1))
+
+    explore(program, devices=2, runs=runs).check()
+    what = f"Python blocks gained from run {warm_up:,} to {runs:,}, 2 devices, one all-reduce"
+    return figure(what, blocks[1] - blocks[0], "{:,}".format, ("<", 1000))
+
+
+def by_repetition(case):
+    """The first run on real threads that raises, or returns something else than the first."""
+    with pdev.ParallelDevice(case.options["devices"]) as device:
+        results = set()
+        for number in range(1, REPEATS + 1):
+            try:
+                results.add(repr(case.buggy(device)))
+            except Exception:
+                return number
+            if len(results) > 1:
+                return number
+    return "not found"
+
+
+def print_detection_table():
+    print("| Program | Family | Kind | Option | `explore` | Repetition |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for name, case in runpy.run_path(str(PROGRAMS))["CASES"].items():
+        failures = explore(case.buggy, **case.options).failures
+        run = next((each.run for each in failures if each.kind == case.kind), "not found")
+        option = " ".join(f"`{k}={v!r}`" for k, v in case.options.items() if k != "devices")
+        cells = f"`{name}`", case.family, f"`{case.kind}`", option, run, by_repetition(case)
+        print(f"| {' | '.join(map(str, cells))} |")
+
+
+if __name__ == "__main__":
+    print_detection_table()
