@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -9,15 +10,17 @@ import numpy as np
 
 from device_thread.errors import FailedPreconditionError, InvalidArgumentError
 from parallel_device.host import sharding
-from parallel_device.host.tensor import ParallelTensor, localized
+from parallel_device.host.tensor import ParallelTensor, _is_same, localized
 from parallel_device.rules import agreement, arrays, trees
 from parallel_device.rules.agreement import DisagreementError
+from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.trees import Leaf, UnfitLeafError
 from parallel_device.runtime.member import Member, identified_member, this_thread
 from parallel_device.runtime.state import Cell, Value
 
 if TYPE_CHECKING:
     from parallel_device.host.device import ParallelDevice
+    from parallel_device.runtime.step import Step
 
 
 class Variable:
@@ -34,7 +37,8 @@ class Variable:
     ParallelTensor({CPU:0: 23, CPU:1: 18}, shape=(), dtype=int64)
     """
 
-    __slots__ = ("__weakref__", "_cell", "_device")
+    __slots__ = ("__weakref__", "_alike_in", "_cell", "_device")
+    _alike_in: weakref.ref[Step] | None  # a map that found one value everywhere; any device sets it
     _cell: Cell
     _device: ParallelDevice
 
@@ -53,8 +57,11 @@ class Variable:
         member = self._member("Variable.value")
         if member is None:
             return self._device._run("Variable.value", getattr, self, "value")
+        if member.anonymous:
+            self._require_alike(member)
         leaves, structure = self._cell.read(member)
-        return trees.unflatten(structure, leaves)
+        # Views, because whoever holds the array itself can reshape it or make it writable.
+        return trees.unflatten(structure, [trees.read_only(leaf) for leaf in leaves])
 
     def assign(self, x: Any) -> None:
         """Replace the value with a copy of `x`, which must have its structure and dtypes."""
@@ -72,17 +79,36 @@ class Variable:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise InvalidArgumentError("a Variable is not an array. Compute with its .value.")
 
+    def __bool__(self) -> NoReturn:
+        raise InvalidArgumentError("a Variable is neither true nor false. Test its .value.")
+
     def __repr__(self) -> str:
         return f"<Variable on {self._device!r}>"
 
     def _member(self, call: str) -> Member | None:
         """The device of this variable whose code is running, if any."""
         member = this_thread.member
-        while member is not None and member.step.topology is not self._device._topology:
-            member = member.step.enclosing
-        if member is not None:
+        while member is not None:
             member.require_present()
+            if member.step.topology is self._device._topology:
+                break
+            member = member.step.enclosing
         return member
+
+    def _require_alike(self, member: Member) -> None:
+        """Refuse a read whose result would depend on which device happened to take a chunk."""
+        if self._alike_in is not None and self._alike_in() is member.step:
+            return  # chunks cannot assign
+        for first, *others in zip(
+            *(leaves for leaves, _ in self._cell.values.values()), strict=True
+        ):
+            if not all(other is first or _is_same(first, other) for other in others):
+                raise InvalidArgumentError(
+                    f"a Variable that differs between devices was read inside {member.alone}, "
+                    "which any device may be the one to run. Read its .value on the host, and "
+                    "capture one device's part of that."
+                )
+        self._alike_in = weakref.ref(member.step)
 
     def _change(self, call: str, x: Any) -> None:
         __tracebackhide__ = True
@@ -131,7 +157,7 @@ def make_variable(device: ParallelDevice, x: Any) -> Variable:
 def empty_variable(device: ParallelDevice) -> Variable:
     """A variable that has no value yet."""
     variable = object.__new__(Variable)
-    variable._device, variable._cell = device, Cell()
+    variable._device, variable._cell, variable._alike_in = device, Cell(), None
     return variable
 
 
@@ -160,6 +186,10 @@ def _require_structure(call: str, given: Value, held: Value) -> None:
 
 def _conformed(before: Leaf, leaf: Leaf) -> Leaf:
     """`leaf` as an array of the variable's dtype. Only a Python scalar is converted."""
+    if isinstance(leaf, str | bytes) and isinstance(before, np.ndarray):
+        text = np.array(leaf)
+        if text.dtype.kind == before.dtype.kind and text.itemsize <= before.itemsize:
+            return text.astype(before.dtype)
     try:
         return agreement.as_arrays(agreement.same_dtype([before, leaf]))[1]
     except DisagreementError:
@@ -170,9 +200,16 @@ def _conformed(before: Leaf, leaf: Leaf) -> Leaf:
 
 
 def _sum(before: Leaf, term: Leaf) -> Leaf:
+    if before.dtype.kind not in "iufcm":  # sums of bools and of text outgrow their dtype
+        raise UnfitLeafError(
+            f"cannot be added to the variable's {trees.describe(before)}: assign_add adds only to "
+            "numbers. Use assign."
+        )
     if term.ndim and term.shape != before.shape:
         raise UnfitLeafError(
             f"is {trees.describe(term)}, but the variable holds {trees.describe(before)}. "
             "Add a scalar or the same shape, or use assign."
         )
+    if type(before) is Phantom:
+        return before
     return arrays.freeze(np.add(before, term, out=np.empty(before.shape, before.dtype)))
