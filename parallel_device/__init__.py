@@ -24,6 +24,7 @@ from device_thread import (
     ParallelDeviceError,
     UnavailableError,
 )
+from parallel_device.host.checkpoint.layout import Replicated, Split
 from parallel_device.host.device import ParallelDevice
 from parallel_device.host.tensor import ParallelTensor
 from parallel_device.host.variable import Variable
@@ -72,6 +73,8 @@ __all__ = [
     "ParallelDevice",
     "ParallelDeviceError",
     "ParallelTensor",
+    "Replicated",
+    "Split",
     "UnavailableError",
     "Variable",
     "all_gather",

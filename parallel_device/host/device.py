@@ -18,6 +18,7 @@ from device_thread.cancellation import CancellationManager, optional_manager
 from device_thread.errors import InvalidArgumentError
 from parallel_device.host import mapping, packing, sharding
 from parallel_device.host.arguments import Arguments, Placement, checked_placement
+from parallel_device.host.checkpoint import loading, saving
 from parallel_device.host.chunk_results import Output, Total
 from parallel_device.host.request import Request
 from parallel_device.host.runner import Runner
@@ -304,6 +305,24 @@ class ParallelDevice:
         __tracebackhide__ = True
         return make_variable(self, x)
 
+    def save(self, path: str | os.PathLike[str], state: Any, *, layout: Any = None) -> None:
+        """Write a tree of tensors, variables, arrays and plain values to the folder `path`.
+
+        Whatever happens meanwhile, the folder holds its old state or the new one, whole. `layout`,
+        a tree prefix of `Replicated()` and `Split(axis)`, lets another mesh load the tensors.
+        """
+        __tracebackhide__ = True
+        saving.save(self, path, state, layout)
+
+    def load(self, path: str | os.PathLike[str], *, layout: Any = None, like: Any = None) -> Any:
+        """Read what `save` wrote, with tensors where tensors and variables were.
+
+        On another mesh, each tensor is cut again by its layout, from `save` or from `layout`.
+        `like` is a tree that supplies container types, such as named tuples.
+        """
+        __tracebackhide__ = True
+        return loading.load(self, path, layout, like)
+
     # Tracing
 
     @contextlib.contextmanager
@@ -382,3 +401,11 @@ class ParallelDevice:
         request = self._request(call, fn, args, kwargs)
         request.numbered, request.step.name = False, call
         return self._runner.run(request)
+
+    def _collect(self, call: str, fn: Callable[..., Any], *args: Any) -> list[Any]:
+        """`collect` for the library's own steps."""
+        __tracebackhide__ = True
+        request = self._request("collect", fn, args, None)
+        request.call, request.numbered, request.step.name = call, False, call
+        results: list[Any] = self._runner.run(request)
+        return results

@@ -1,0 +1,128 @@
+"""How a tensor's components make up one whole array, on any mesh."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError
+from parallel_device.rules import arrays
+from parallel_device.rules.mesh import Group, Mesh
+from parallel_device.rules.trees import UnfitLeafError
+
+Shape: TypeAlias = tuple[int, ...]
+Box: TypeAlias = tuple[tuple[int, int], ...]
+"""A part of an array: where it starts and stops along each axis."""
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """The layout of a tensor whose components are all the same array."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """The layout of a tensor whose components are the shards of one array.
+
+    `Split(0)` is what `device.split(x, 0)` makes. `Split({"dp": 0, "tp": 1})` cuts axis 0 over the
+    mesh axis "dp" and axis 1 over "tp", and is replicated along any other mesh axis.
+    """
+
+    axis: int | Mapping[str, int] = 0
+
+    def __post_init__(self) -> None:
+        axis = self.axis
+        if not isinstance(axis, Mapping):
+            axis = checks.integer(axis, "the axis of Split")
+        elif all(isinstance(name, str) for name in axis):
+            axis = {name: checks.integer(n, "each axis of Split") for name, n in axis.items()}
+        else:
+            raise InvalidArgumentError(
+                f'Split takes mesh axes by name, as in {{"dp": 0}}, not {checks.shown(axis)}'
+            )
+        object.__setattr__(self, "axis", axis)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.axis.items()) if isinstance(self.axis, Mapping) else self.axis)
+
+    def __repr__(self) -> str:
+        return f"Split({self.axis!r})"
+
+
+Layout: TypeAlias = Replicated | Split
+
+
+def whole(shape: Shape) -> Box:
+    """The box that covers an array."""
+    return tuple((0, length) for length in shape)
+
+
+def shape_of(box: Box) -> Shape:
+    """The lengths of a box's sides."""
+    return tuple(stop - start for start, stop in box)
+
+
+def cut(layout: Layout, mesh: Mesh, shape: Shape) -> list[Box]:
+    """Each device's part of an array, by rank."""
+    groups = _groups(layout, mesh, len(shape))
+    return [
+        tuple(
+            arrays.shard_bounds(length, along[rank].size, along[rank].positions[rank])
+            for length, along in zip(shape, groups, strict=True)
+        )
+        for rank in range(mesh.size)
+    ]
+
+
+def join(
+    layout: Layout, mesh: Mesh, shapes: Sequence[Shape], contents: Sequence[object]
+) -> tuple[Shape, dict[Box, int]]:
+    """The shape of the whole array, and a rank that holds each of its parts.
+
+    `contents` are equal for the components that are equal.
+    """
+    if len(set(map(len, shapes))) > 1:
+        raise UnfitLeafError(f"is not {layout}: its components differ in their number of axes.")
+    groups = _groups(layout, mesh, len(shapes[0]))
+    edges = [
+        list(itertools.accumulate((shapes[rank][axis] for rank in along[0].ranks), initial=0))
+        for axis, along in enumerate(groups)
+    ]
+    holders: dict[Box, int] = {}
+    for rank, shape in enumerate(shapes):
+        places = (along[rank].positions[rank] for along in groups)
+        box = tuple((edge[at], edge[at + 1]) for edge, at in zip(edges, places, strict=True))
+        if shape != shape_of(box):
+            raise UnfitLeafError(
+                f"is not {layout}: its component on rank {rank} has the shape {shape}, where the "
+                f"others call for {shape_of(box)}. Give the layout that it has."
+            )
+        if math.prod(shape) and contents[holders.setdefault(box, rank)] != contents[rank]:
+            raise UnfitLeafError(
+                f"is not {layout}: its components on ranks {holders[box]} and {rank} differ. "
+                "Give the layout that it has, or find where they part with assert_replicated."
+            )
+    return tuple(edge[-1] for edge in edges), holders
+
+
+def _groups(layout: Layout, mesh: Mesh, ndim: int) -> list[list[Group]]:
+    """For each axis of the array, the group among which each rank shares it out."""
+    axes = layout.axis if isinstance(layout, Split) else {}
+    if not isinstance(axes, Mapping):
+        axes = dict.fromkeys(mesh.axes, axes)
+    over: list[list[str]] = [[] for _ in range(ndim)]
+    for name, axis in axes.items():
+        if name not in mesh.axes:
+            raise UnfitLeafError(
+                f"cannot be {layout} on the mesh {mesh.axes}, which has no axis {name!r}. "
+                "Give a layout that names the mesh's own axes."
+            )
+        if not -ndim <= axis < ndim:
+            raise UnfitLeafError(
+                f"cannot be {layout}, because it has {ndim} axes. Give it a layout of its own."
+            )
+        over[axis].append(name)
+    alone = [Group([rank]) for rank in range(mesh.size)]
+    return [mesh.partition(names) if names else alone for names in over]

@@ -1,0 +1,148 @@
+"""The one file that says what a checkpoint holds. docs/checkpoints.md gives its format."""
+
+import hashlib
+import json
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from device_thread import checks
+from device_thread.errors import FailedPreconditionError
+from parallel_device.host.checkpoint import outline, shards
+from parallel_device.host.checkpoint.layout import Layout, Replicated, Split
+from parallel_device.host.checkpoint.shards import Stored
+from parallel_device.rules.phantom import Phantom
+from parallel_device.runtime.topology import Topology
+
+FORMAT = "parallel-device checkpoint"
+VERSION = 1
+SHARD_NAME = re.compile(r"shard-[0-9a-f]{16}-([0-9]{1,4}|host)\.npz")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One leaf of the state: a tensor with a component a rank, or a host array or NumPy scalar."""
+
+    kind: str  # "tensor", "array" or "scalar"
+    components: list[Stored]
+    layout: Layout | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """All that is known of a checkpoint without opening its shards."""
+
+    mesh: dict[str, int]
+    files: dict[str, int]  # the shards, and their sizes
+    leaves: list[Record]
+    tree: outline.Node
+
+
+def encode(manifest: Manifest) -> bytes:
+    """The contents of the file."""
+    stored = dict.fromkeys(each for leaf in manifest.leaves for each in leaf.components)
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "mesh": list(manifest.mesh.items()),
+        "files": manifest.files,
+        "arrays": {
+            each.name: {
+                "file": each.file,
+                "dtype": shards.spell_dtype(each.dtype),
+                "shape": each.shape,
+                "crc32": each.crc32,
+            }
+            for each in stored
+        },
+        "leaves": [
+            {
+                "kind": leaf.kind,
+                "components": [each.name for each in leaf.components],
+                "layout": _layout_to_json(leaf.layout),
+            }
+            for leaf in manifest.leaves
+        ],
+        "tree": outline.to_json(manifest.tree),
+    }
+    return json.dumps(document | {"sha256": _checksum(document)}).encode() + b"\n"
+
+
+def decode(data: bytes, path: Path) -> Manifest:
+    """Check the contents of the file `path`, which may have come from anywhere."""
+    try:
+        document = json.loads(data)
+        _require(document["format"] == FORMAT, "it is not a checkpoint's manifest")
+        version = checks.integer(document["version"], "version", least=1)
+        if version > VERSION:
+            raise FailedPreconditionError(
+                f"{str(path)!r} has format version {version}, and this release reads up to "
+                f"version {VERSION}. Upgrade parallel-device."
+            )
+        _require(document.pop("sha256") == _checksum(document), "its checksum does not match")
+        return _manifest(document)
+    except FailedPreconditionError:
+        raise
+    except ValueError as error:
+        raise shards.damaged(path, error) from None
+    except Exception as error:  # a field is missing, or has another type
+        raise shards.damaged(path, repr(error)) from None
+
+
+def _manifest(document: Any) -> Manifest:
+    topology = Topology(dict(document["mesh"]))
+    files = {name: checks.integer(size, "a size") for name, size in document["files"].items()}
+    for name in files:
+        _require(SHARD_NAME.fullmatch(name), f"{checks.shown(name)} is not the name of a shard")
+    stored = {name: _stored(name, **fields) for name, fields in document["arrays"].items()}
+    needed: Counter[str] = Counter()
+    for each in stored.values():
+        _require(each.file in files, f"{checks.shown(each.file)} is not one of its files")
+        needed[each.file] += each.nbytes
+        _require(needed[each.file] <= files[each.file], f"{each.file} cannot hold its arrays")
+    leaves = []
+    for leaf in document["leaves"]:
+        components = [stored[name] for name in leaf["components"]]
+        count = {"tensor": topology.size, "array": 1, "scalar": 1}[leaf["kind"]]
+        _require(len(components) == count, "a leaf has the wrong number of components")
+        _require(len({each.dtype for each in components}) == 1, "a leaf has several dtypes")
+        leaves.append(Record(leaf["kind"], components, _layout_from_json(leaf["layout"])))
+    tree = outline.from_json(document["tree"], len(leaves))
+    slots = sorted(index for index, _, _ in outline.layouts(tree, None))
+    _require(slots == list(range(len(leaves))), "its tree does not hold each leaf once")
+    return Manifest(topology.mesh.axes, files, leaves, tree)
+
+
+def _stored(name: str, file: str, dtype: str, shape: list[int], crc32: int) -> Stored:
+    array = Phantom(shape, shards.parse_dtype(dtype))
+    span = math.prod(filter(None, array.shape)) * array.dtype.itemsize
+    _require(span < 2**63, f"no array has the shape {array.shape}")  # not even an empty one
+    return Stored(file, name, array.dtype, array.shape, checks.integer(crc32, "crc32"))
+
+
+def _layout_to_json(layout: Layout | None) -> Any:
+    if isinstance(layout, Split):
+        return {"split": layout.axis if isinstance(layout.axis, int) else [*layout.axis.items()]}
+    return layout and "replicated"
+
+
+def _layout_from_json(data: Any) -> Layout | None:
+    if data is None:
+        return None
+    if data == "replicated":
+        return Replicated()
+    axis = data["split"]
+    return Split(dict(axis) if isinstance(axis, list) else axis)
+
+
+def _checksum(document: Any) -> str:
+    text = json.dumps(document, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)

@@ -1,0 +1,183 @@
+"""A state's containers and plain values, in a form that JSON can hold."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import optree
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError
+from parallel_device.host.checkpoint.layout import Layout, Replicated, Split
+from parallel_device.rules import trees
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of a tensor or an array, by its number."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A container. Named tuples and registered classes are tuples whose keys are their fields."""
+
+    kind: str  # "dict", "list" or "tuple"
+    children: dict[Any, Node]
+
+
+Node: TypeAlias = Slot | Branch | bool | int | float | complex | str | bytes | None
+
+
+def take_apart(tree: Any, where: str, store: Callable[[Any, str], Slot]) -> Node:
+    """The outline of `tree`. `store` gets each leaf that is no plain value, and its name."""
+    if tree is None or type(tree) in trees.SCALARS:
+        value: Node = tree
+        return value
+    branch = _branch(tree)
+    if branch is None:
+        return store(tree, where)
+    for key in branch.children:
+        if not _is_plain_key(key):
+            raise InvalidArgumentError(
+                f"in save, {where} has the key {checks.shown(key)}, of type {type(key).__name__}. "
+                "Use Python's own strings and numbers, or tuples of them."
+            )
+    children = branch.children.items()
+    return Branch(
+        branch.kind, {k: take_apart(x, _below(where, branch, k), store) for k, x in children}
+    )
+
+
+def put_together(node: Node, leaves: Sequence[Any], like: Any, where: str = "like") -> Any:
+    """The tree that `node` outlines, in the containers of `like` as deep as that has any."""
+    models = _matched(node, like, where)
+    if not isinstance(node, Branch):
+        return leaves[node.index] if isinstance(node, Slot) else node
+    children = {
+        key: put_together(child, leaves, models and models[key], _below(where, node, key))
+        for key, child in node.children.items()
+    }
+    if models is None or type(like) is dict:
+        if node.kind == "dict":
+            return children
+        return list(children.values()) if node.kind == "list" else tuple(children.values())
+    _, metadata, keys, unflatten = optree.tree_flatten_one_level(like)
+    return unflatten(metadata, [children[key] for key in (keys if node.kind == "dict" else models)])
+
+
+def layouts(node: Node, layout: Any, where: str = "") -> Iterator[tuple[int, str, Layout | None]]:
+    """Each slot's number, its name, and what the tree prefix `layout` says about it."""
+    below = _matched(node, layout, f"layout{where}")
+    if below is None and not isinstance(layout, Replicated | Split | None):
+        raise InvalidArgumentError(
+            f"layout{where} is {checks.shown(layout)}. Give pdev.Replicated(), pdev.Split(axis), "
+            "None, or a tree of them that is shaped like the state."
+        )
+    if isinstance(node, Slot):
+        yield node.index, f"state{where}", layout
+    elif isinstance(node, Branch):
+        for key, child in node.children.items():
+            own = layout if below is None else below[key]
+            yield from layouts(child, own, _below(where, node, key))
+
+
+def to_json(node: Any) -> Any:
+    """A node, or a key, as JSON. What JSON would not give back exactly is tagged."""
+    if isinstance(node, Slot):
+        return {"leaf": node.index}
+    if isinstance(node, Branch):
+        return {node.kind: [[to_json(key), to_json(x)] for key, x in node.children.items()]}
+    if isinstance(node, tuple):
+        return {"key": [to_json(part) for part in node]}
+    if isinstance(node, bytes):
+        return {"bytes": node.hex()}
+    if isinstance(node, complex):
+        return {"complex": [to_json(node.real), to_json(node.imag)]}
+    if isinstance(node, float) and not math.isfinite(node):
+        return {"float": repr(node)}
+    if isinstance(node, int) and abs(node) > 2**53:
+        return {"int": hex(node)}
+    if isinstance(node, str) and json.loads(json.dumps(node)) != node:  # adjacent surrogates
+        return {"str": list(map(ord, node))}
+    return node
+
+
+def from_json(data: Any, leaves: int) -> Any:
+    """The inverse of `to_json`, for a state with that many leaves."""
+    match data:
+        case None | int() | float() | str():
+            return data
+        case {"leaf": int(index)} if 0 <= index < leaves:
+            return Slot(index)
+        case {"dict": list(pairs)} | {"list": list(pairs)} | {"tuple": list(pairs)}:
+            (kind,) = data
+            return Branch(kind, {from_json(key, 0): from_json(x, leaves) for key, x in pairs})
+        case {"key": list(parts)}:
+            return tuple(from_json(part, 0) for part in parts)
+        case {"bytes": str(digits)}:
+            return bytes.fromhex(digits)
+        case {"complex": [real, imaginary]}:
+            return complex(from_json(real, 0), from_json(imaginary, 0))
+        case {"float": str(text)}:
+            return float(text)
+        case {"int": str(digits)}:
+            return int(digits, 16)
+        case {"str": list(points)}:
+            return "".join(map(chr, points))
+    raise ValueError(f"{checks.shown(data)} is no part of a tree")
+
+
+def _branch(tree: Any) -> Branch | None:
+    """The top level of a user's tree, with its children as they are. `None` for a leaf."""
+    if tree is None or optree.tree_is_leaf(tree):
+        return None
+    if isinstance(tree, dict):
+        return Branch("dict", dict(tree))
+    children, _, keys, _ = optree.tree_flatten_one_level(tree)
+    if optree.is_namedtuple(tree):
+        keys = tree._fields
+    return Branch("list" if type(tree) is list else "tuple", dict(zip(keys, children, strict=True)))
+
+
+def _matched(node: Node, tree: Any, where: str) -> dict[Any, Any] | None:
+    """The children of `tree` in its own order, under the keys of `node`. `None` for a leaf."""
+    given = _branch(tree)
+    if given is None:
+        return None
+    if isinstance(node, Branch) and (node.kind == "dict") == (given.kind == "dict"):
+        ours, theirs = node.children, given.children
+        if ours.keys() == theirs.keys():
+            return theirs
+        by_position = node.kind != "dict" and list(range(len(ours))) in (list(ours), list(theirs))
+        if by_position and len(ours) == len(theirs):
+            return dict(zip(ours, theirs.values(), strict=True))
+    raise InvalidArgumentError(
+        f"{where} is {_describe(given)}, but the state has {_describe(node)} there. "
+        "Give it the state's containers and keys."
+    )
+
+
+def _describe(node: Node) -> str:
+    if isinstance(node, Branch):
+        return f"a {node.kind} of {checks.shown(list(node.children))}"
+    return "a leaf"
+
+
+def _below(where: str, branch: Branch, key: Any) -> str:
+    if not isinstance(key, str):
+        return f"{where}[{checks.shown(key)}]"
+    if branch.kind != "dict" and key.isidentifier():
+        return f"{where}.{key}"
+    return f"{where}[{json.dumps(key, ensure_ascii=not key.isprintable())}]"
+
+
+def _is_plain_key(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_plain_key, key))
+    return key is None or type(key) in trees.SCALARS

@@ -1,0 +1,190 @@
+"""`device.save`: find the distinct components, have the devices write them, and commit."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError
+from parallel_device.host.checkpoint import folder, outline, shards
+from parallel_device.host.checkpoint.layout import Shape, join
+from parallel_device.host.checkpoint.manifest import Manifest, Record
+from parallel_device.host.checkpoint.shards import Stored
+from parallel_device.host.tensor import ParallelTensor, localized
+from parallel_device.host.variable import Variable
+from parallel_device.rules import trees
+from parallel_device.rules.trees import Array, UnfitLeafError
+from parallel_device.runtime.member import identified_member
+
+if TYPE_CHECKING:
+    from parallel_device.host.device import ParallelDevice
+
+
+class _Content(NamedTuple):
+    """Equal for components that are equal."""
+
+    dtype: str
+    shape: Shape
+    digest: bytes
+
+
+def save(device: ParallelDevice, path: Any, state: Any, layout: Any) -> None:
+    """Replace the checkpoint at `path` with `state`."""
+    __tracebackhide__ = True
+    place = folder.checked_path(path)
+    tree, leaves = _take_apart(device, with_values(device, "save", state))
+    described = list(outline.layouts(tree, layout))
+    tensors = {i: leaf for i, leaf in enumerate(leaves) if type(leaf) is ParallelTensor}
+    contents = _contents(device, tensors, [name for _, name, _ in described])
+    for index, name, given in described:
+        if given is not None and index in tensors:
+            with naming("save", name):
+                column = contents[index]
+                join(given, device._topology.mesh, [each.shape for each in column], column)
+    names, duties = _share_out(contents, len(device))
+    on_host = {f"host{i}": np.asarray(leaf) for i, leaf in enumerate(leaves) if i not in tensors}
+
+    with folder.writing(place) as token:
+        written = device._collect("save", _write_here, place, token, tensors, duties)
+        written.append(_write(place / folder.shard_name(token, "host"), on_host))
+        files = {file: size for sizes, _ in written for file, size in sizes.items()}
+        stored = {each.name: each for _, arrays in written for each in arrays}
+        records = [
+            Record("tensor", [stored[names[each]] for each in contents[i]], given)
+            if i in tensors
+            else Record(_kind(leaves[i]), [stored[f"host{i}"]], None)
+            for i, _, given in described
+        ]
+        folder.commit(place, token, Manifest(device.mesh, files, records, tree))
+
+
+def with_values(device: ParallelDevice, call: str, tree: Any) -> Any:
+    """`tree` with tensors for the variables of `device`.
+
+    They are all read in one step, and values never change, so later steps cannot disturb them.
+    """
+    try:
+        leaves, structure = trees.flatten(tree)
+    except RecursionError:
+        raise InvalidArgumentError(f"in {call}, a container holds itself") from None
+    own = {i: x for i, x in enumerate(leaves) if type(x) is Variable and x.device is device}
+    values = device._run(call, _values_here, own)
+    return trees.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
+@contextmanager
+def naming(call: str, name: str) -> Iterator[None]:
+    """Have a refusal within the block name its leaf."""
+    try:
+        yield
+    except UnfitLeafError as unfit:
+        raise InvalidArgumentError(f"in {call}, {name} {unfit}") from None
+
+
+def _take_apart(device: ParallelDevice, state: Any) -> tuple[outline.Node, list[Any]]:
+    leaves: list[Any] = []
+
+    def store(leaf: Any, name: str) -> outline.Slot:
+        leaf = localized(leaf)
+        with naming("save", name):
+            if isinstance(leaf, np.ndarray | np.generic):
+                leaf = trees.as_leaf(leaf)
+                shards.spell_dtype(leaf.dtype)
+            elif not isinstance(leaf, ParallelTensor | Variable):
+                raise UnfitLeafError(
+                    f"is {checks.shown(leaf)}, of type {type(leaf).__name__}, and nothing is "
+                    "pickled. Give arrays and plain values, or register its class with optree."
+                )
+            elif leaf.device is not device:
+                raise UnfitLeafError(
+                    f"belongs to another ParallelDevice, {leaf.device!r}. Save it with that one."
+                )
+        leaves.append(leaf)
+        return outline.Slot(len(leaves) - 1)
+
+    return outline.take_apart(state, "state", store), leaves
+
+
+def _kind(leaf: Any) -> str:
+    return "scalar" if isinstance(leaf, np.generic) else "array"
+
+
+def _contents(
+    device: ParallelDevice, tensors: dict[int, ParallelTensor], names: Sequence[str]
+) -> dict[int, list[_Content]]:
+    """Each tensor's contents by rank. Only components that look alike are hashed in full."""
+    rows = device._collect("save", _sample_here, tensors, names)
+    counts = Counter(content for row in rows for content in row.values())
+    alike = [[index for index, content in row.items() if counts[content] > 1] for row in rows]
+    if any(alike):
+        digests = device._collect("save", _digest_here, tensors, alike)
+        for row, found in zip(rows, digests, strict=True):
+            row.update({index: row[index]._replace(digest=found[index]) for index in found})
+    return {index: [row[index] for row in rows] for index in tensors}
+
+
+def _share_out(
+    contents: dict[int, list[_Content]], ranks: int
+) -> tuple[dict[_Content, str], list[dict[str, int]]]:
+    """Name each distinct component, and give it to the least busy device that holds it."""
+    holders: dict[_Content, dict[int, int]] = {}  # the leaf that it is on each rank
+    for index, column in contents.items():
+        for rank, content in enumerate(column):
+            holders.setdefault(content, {})[rank] = index
+    names = {content: f"array{number}" for number, content in enumerate(holders)}
+    duties: list[dict[str, int]] = [{} for _ in range(ranks)]
+    load = [0] * ranks
+    for content, held in holders.items():
+        rank = min(held, key=load.__getitem__)
+        duties[rank][names[content]] = held[rank]
+        load[rank] += math.prod(content.shape)
+    return names, duties
+
+
+def _write(path: Path, arrays: dict[str, Array]) -> tuple[dict[str, int], list[Stored]]:
+    """Write a shard, unless it would be empty. Return its entries for the manifest."""
+    if not arrays:
+        return {}, []
+    size, crcs = shards.write(path, arrays)
+    stored = [Stored(path.name, name, x.dtype, x.shape, crcs[name]) for name, x in arrays.items()]
+    return {path.name: size}, stored
+
+
+# The rest is device code.
+
+
+def _values_here(variables: dict[int, Variable]) -> dict[int, Any]:
+    return {index: variable.value for index, variable in variables.items()}
+
+
+def _sample_here(components: dict[int, Any], names: Sequence[str]) -> dict[int, _Content]:
+    contents = {}
+    for index, array in components.items():
+        with naming("save", names[index]):
+            if not isinstance(array, np.ndarray):
+                raise UnfitLeafError(
+                    f"has a {type(array).__name__} as a component. Only arrays can be stored."
+                )
+            dtype = shards.spell_dtype(array.dtype)
+        contents[index] = _Content(dtype, array.shape, b"sample" + shards.sample(array))
+    return contents
+
+
+def _digest_here(components: dict[int, Array], wanted: Sequence[list[int]]) -> dict[int, bytes]:
+    rank = identified_member("save").rank
+    return {index: shards.digest(components[index]) for index in wanted[rank]}
+
+
+def _write_here(
+    place: Path, token: str, components: dict[int, Array], duties: Sequence[dict[str, int]]
+) -> tuple[dict[str, int], list[Stored]]:
+    rank = identified_member("save").rank
+    arrays = {name: components[index] for name, index in duties[rank].items()}
+    return _write(place / folder.shard_name(token, rank), arrays)
