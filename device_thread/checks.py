@@ -8,6 +8,7 @@ from typing import Any
 
 from device_thread.errors import InvalidArgumentError
 
+_LARGEST = 1 << 1023  # `float` of a larger int may overflow
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 _SHORT.maxlist = _SHORT.maxtuple = _SHORT.maxdict = 8
@@ -34,11 +35,12 @@ def integer(value: Any, name: str, *, least: int | None = None) -> int:
 
 def amount(value: Any, name: str, what: str = "a number", *, finite: bool = True) -> float:
     """Return `value` as a float that is neither negative nor NaN."""
-    if not isinstance(value, numbers.Real) or not float(value) >= 0:
+    if not isinstance(value, numbers.Real) or value < 0 or value != value:
         raise InvalidArgumentError(f"{name} must be {what}, 0 or more, not {shown(value)}")
-    if finite and value == math.inf:
-        raise InvalidArgumentError(f"{name} must be finite, not {value}")
-    return float(value)
+    number = math.inf if isinstance(value, int) and value > _LARGEST else float(value)
+    if finite and number == math.inf:
+        raise InvalidArgumentError(f"{name} must be finite, not {number}")
+    return number
 
 
 def time_limit(value: Any, name: str) -> float:

@@ -22,7 +22,7 @@ from types import FrameType
 from parallel_device import DeadlineExceededError, outcomes
 from parallel_device.cli import failures
 from parallel_device.cli.failures import Status
-from parallel_device.runtime import sites
+from parallel_device.runtime import sites, tracebacks
 
 _STAGE_SECONDS = 2.0
 _MAX_STACKS = 8
@@ -116,7 +116,7 @@ class _Watchdog:
         host = traceback.extract_stack(frames.get(threading.main_thread().ident or 0))
         while any(sites.is_ours(f.filename) for f in host) and not sites.is_ours(host[0].filename):
             del host[0]  # whatever launched the command
-        self._host_stack = failures.users_frames(host)
+        self._host_stack = tracebacks.users_frames(host)
 
         alike: dict[tuple[sites.Site, ...], list[str]] = {}
         for thread in threading.enumerate():

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from xml.etree import ElementTree
 
-from parallel_device.runtime import sites
-
 FORMAT_VERSION = 1
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -35,13 +33,6 @@ class Findings:
     failures: list[Found] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     runs: int = 0
-
-
-def identity(kind: str, error: BaseException) -> str:
-    """Errors are told apart by their type and line, and other failures by their kind alone."""
-    site = sites.raised_at(error)
-    where = site and (site[0].co_filename, site[1])
-    return f"{type(error).__qualname__} {where}" if kind == "error" else kind
 
 
 def merged(parts: Sequence[Findings]) -> Findings:

@@ -14,14 +14,15 @@ from functools import partial
 from pathlib import Path
 
 from device_thread.errors import FailedPreconditionError, InvalidArgumentError, brief
-from parallel_device.cli import failures, findings, programs, values
+from parallel_device.cli import findings, programs, values
 from parallel_device.cli.failures import Status, UsageError
 from parallel_device.cli.findings import Findings, Found
 from parallel_device.cli.jobs import JobError, Jobs, Search
 from parallel_device.host.progress import progress_bar
-from parallel_device.runtime import sites
+from parallel_device.runtime import sites, tracebacks
 from parallel_device.stress import Failure, tokens
 from parallel_device.stress.exploration import Exploration, Settings, reproduce
+from parallel_device.stress.judging import signature
 from parallel_device.stress.soak import Soak, Upset
 
 _MAX_JOBS = 256
@@ -188,7 +189,7 @@ def _from_failure(failure: Failure, verbose: bool) -> Found:
         brief(error),
         _story(kind, devices, error, failure.recipe, verbose),
         failure.command,
-        findings.identity(kind, error),
+        signature(kind, error),
         failure.token,
         failure.steps,
         failure.confirmed,
@@ -202,11 +203,11 @@ def _from_upset(upset: Upset, again: str, verbose: bool) -> Found:
         f"Soak it again with: {again}"
     )
     text = _story(kind, devices, error, recipe, verbose)
-    return Found(kind, devices, brief(error), text, again, findings.identity(kind, error))
+    return Found(kind, devices, brief(error), text, again, signature(kind, error))
 
 
 def _story(kind: str, devices: int, error: BaseException, recipe: str, verbose: bool) -> str:
-    traceback = failures.text(error, internals=verbose)
+    traceback = tracebacks.text(error, internals=verbose)
     return f"{kind} on {devices} device{'s' * (devices != 1)}\n{traceback}\n\n{recipe}"
 
 

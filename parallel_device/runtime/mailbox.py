@@ -13,6 +13,8 @@ from parallel_device.runtime.step import Step, Wait
 
 Tag: TypeAlias = int | str
 
+__tracebackhide__ = True  # pytest shows the user's call instead
+
 
 @dataclass(slots=True, eq=False)
 class Message:

@@ -18,6 +18,8 @@ from parallel_device.runtime import diagnosis
 from parallel_device.runtime.member import Call, Member
 from parallel_device.runtime.step import Wait
 
+__tracebackhide__ = True  # pytest shows the user's call instead
+
 
 class Meeting(Wait):
     """One collective of one group.

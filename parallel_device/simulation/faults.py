@@ -18,6 +18,8 @@ from parallel_device.simulation import units
 class InjectedFault(ParallelDeviceError, RuntimeError):
     """What `Fail` raises, unless it is given another error."""
 
+    __module__ = "parallel_device.simulation"
+
 
 @dataclass(frozen=True)
 class Fault:

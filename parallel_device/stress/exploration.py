@@ -105,7 +105,7 @@ def reproduce(
         cannot_compare = token.kind in ("nondeterminism", "recovery")
         if cannot_compare and (error := judge.plain_run(token.trial).error) is not None:
             raise error
-    if token.program != _name_checksum(program):
+    if token.program != name_checksum(program):
         problem = "it was made for a program of another name"
     elif not run.seen.controller.fits or (token.trial.injection and not run.seen.injected):
         problem = "the program now makes other calls, so the failing schedule could not be followed"
@@ -279,7 +279,7 @@ class Exploration:
                 trial, schedule=tuple((s.moment, s.chosen) for s in controller.switches)
             )
         limits = self._settings.max_switches, math.ceil(self._settings.max_seconds * 1000)
-        name = _name_checksum(self._program)
+        name = name_checksum(self._program)
         return tokens.encode(tokens.Token(trial, finding.kind, controller.shape, name, limits))
 
 
@@ -305,7 +305,8 @@ def _function(program: Program) -> Any:
     return inspect.unwrap(getattr(program, "func", program))
 
 
-def _name_checksum(program: Program) -> int:
+def name_checksum(program: Program) -> int:
+    """What a token keeps of its program's name."""
     function = _function(program)
     return zlib.crc32(getattr(function, "__name__", type(function).__name__).encode()) & 0x3FFF
 

@@ -1,10 +1,9 @@
 """Deciding whether a run failed, and in which way."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from device_thread.errors import DeadlockError, MismatchError, brief
-from parallel_device.runtime import report, sites
+from parallel_device.runtime import report, sites, tracebacks
 from parallel_device.simulation.faults import InjectedFault
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Shape
@@ -24,12 +23,17 @@ class Finding:
     run: Run
 
     @property
-    def signature(self) -> object:
-        """Equal for failures that look like one bug."""
-        if self.kind != "error":
-            return self.kind  # which device reports it, and from where, varies with the schedule
-        site = sites.raised_at(self.error)
-        return type(self.error), site and (site[0].co_filename, site[1])
+    def signature(self) -> str:
+        """Equal for findings that look like one bug."""
+        return signature(self.kind, self.error)
+
+
+def signature(kind: str, error: BaseException) -> str:
+    """Errors are told apart by their type and line, and other failures by their kind alone."""
+    if kind != "error":
+        return kind  # which device reports it, and from where, varies with the schedule
+    site = sites.raised_at(error)
+    return f"{type(error).__qualname__} {site and (site[0].co_filename, site[1])}"
 
 
 class Judge:
@@ -137,7 +141,7 @@ class Judge:
     def _recovery(self, run: Run, plain: Run) -> Finding | None:
         assert run.trial.injection is not None
         if run.error is not None:
-            if any(isinstance(each, InjectedFault) for each in _chain(run.error)):
+            if any(isinstance(each, InjectedFault) for each in tracebacks.chain(run.error)):
                 return None
             outcome = f"raised {brief(run.error)}"
         elif plain.trial not in self._unsteady and (found := self._difference(plain, run)):
@@ -155,15 +159,3 @@ class Judge:
         if a.result is None or b.result is None:
             return None
         return comparing.difference(a.result, b.result, close=close)
-
-
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    """An error, and all that it was raised from or holds."""
-    seen, left = set(), [error]
-    while left:
-        each = left.pop()
-        if id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            left += filter(None, (each.__cause__, each.__context__))
-            left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()

@@ -17,8 +17,8 @@ from parallel_device.stress import tokens
 from parallel_device.stress.exploration import (
     Exploration,
     Settings,
-    _name_checksum,
     explore,
+    name_checksum,
     reproduce,
 )
 from parallel_device.stress.report import Failure
@@ -60,7 +60,7 @@ def select(items: Iterable[pytest.Item], text: str) -> list[pytest.Item]:
     found: list[pytest.Item] = [
         item
         for item in items
-        if isinstance(item, pytest.Function) and _name_checksum(_program(item)) == token.program
+        if isinstance(item, pytest.Function) and name_checksum(_program(item)) == token.program
     ]
     if not found:
         raise pytest.UsageError(

@@ -2,11 +2,10 @@
 
 import dataclasses
 import linecache
-import traceback
 from dataclasses import dataclass
 
 from parallel_device.runtime import report as notes
-from parallel_device.runtime import sites
+from parallel_device.runtime import sites, tracebacks
 from parallel_device.stress.controller import Switch
 from parallel_device.stress.running import Run
 from parallel_device.stress.trial import HOST, Kind
@@ -43,14 +42,16 @@ class Failure:
         return f"<Failure {self.kind} on {self.devices} devices, {self.token}>"
 
     def __str__(self) -> str:
-        return f"{self.kind} on {self.devices} device(s)\n{_traceback(self.error)}\n{self.recipe}"
+        return (
+            f"{self.kind} on {self.devices} device(s)\n{tracebacks.text(self.error)}\n{self.recipe}"
+        )
 
     @property
     def recipe(self) -> str:
         """How it comes about, and how to see it again."""
         lines = ["It fails even when devices simply run in rank order."]
         if self.steps:
-            lines = ["Devices run in rank order, each until it waits, except that:"]
+            lines = ["To get there, devices run in rank order, each until it waits, except that:"]
             lines += ("  " + step.replace("\n", "\n  ") for step in self.steps)
         if not self.confirmed:
             lines.append(
@@ -102,7 +103,7 @@ class Report:
 def describe(run: Run) -> tuple[str, ...]:
     """How a run departed from the plain one."""
     trial, switches = run.trial, run.seen.controller.switches
-    steps = [] if trial.buffered else ["every send waits for its recv"]
+    steps = [] if trial.buffered or not run.seen.sent else ["every send waits for its recv"]
     if trial.injection is not None:
         steps.append(f"CPU:{trial.injection.rank} fails in {run.seen.injected}")
     if len(switches) > _SHOWN_SWITCHES:
@@ -126,19 +127,8 @@ def _describe_switch(switch: Switch) -> str:
     at = f"{name} at " * bool(name) + sites.show(site)
     source = linecache.getline(site[0].co_filename, site[1]).strip() if site else ""
     if switch.could_go_on:
-        text = f"{plain} pauses {'at' if name else 'before'} {at}, and {chosen} runs"
+        text = f"{plain} pauses before {at}, and {chosen} runs"
     else:
         after = f" after {at}" if site else ""
         text = f"{chosen} runs ahead of {plain} once CPU:{switch.moment.rank} has stopped{after}"
     return f"in step {switch.step}, {text}" + (f"\n    {source}" if source else "")
-
-
-def _traceback(error: BaseException) -> str:
-    """An error as Python prints it, without the library's frames."""
-    summary = traceback.TracebackException.from_exception(error)
-    left = [summary]
-    while left:
-        each = left.pop()
-        each.stack[:] = [frame for frame in each.stack if not sites.is_ours(frame.filename)]
-        left += filter(None, (each.__cause__, each.__context__, *(each.exceptions or ())))
-    return "".join(summary.format()).rstrip()

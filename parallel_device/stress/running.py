@@ -83,12 +83,7 @@ class Lab:
         idents.append(threading.get_ident())
         try:
             with StressDevice(seen) as device:
-                try:
-                    return comparing.snapshot(self.program(device)), None
-                except SystemExit as exit:
-                    if exit.code:
-                        raise
-                    return comparing.snapshot(None), None
+                return result_of(self.program, device), None
         except BaseException as error:
             return None, sites.trimmed(error)
 
@@ -115,6 +110,16 @@ class Lab:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(ident), ctypes.py_object(Cancelled)
                 )
+
+
+def result_of(program: Program, device: Any) -> comparing.Snapshot:
+    """What the program returns. `sys.exit(0)` counts as returning `None`."""
+    try:
+        return comparing.snapshot(program(device))
+    except SystemExit as exit:
+        if exit.code:
+            raise
+        return comparing.snapshot(None)
 
 
 def _hang_error(what: str) -> DeadlineExceededError:

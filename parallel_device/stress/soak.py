@@ -19,7 +19,7 @@ from device_thread.errors import (
     MismatchError,
 )
 from parallel_device import ParallelDevice, all_reduce
-from parallel_device.runtime import report, sites
+from parallel_device.runtime import report, sites, tracebacks
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import Call, Member
 from parallel_device.runtime.pace import Pace
@@ -27,7 +27,7 @@ from parallel_device.runtime.step import Step
 from parallel_device.runtime.threads import ThreadBackend
 from parallel_device.stress import comparing
 from parallel_device.stress.exploration import MAX_FAILURES, Settings
-from parallel_device.stress.running import Program
+from parallel_device.stress.running import Program, result_of
 from parallel_device.stress.trial import Layout, Trial
 
 _CANCEL, _TIMEOUT, _RIVAL = "a cancellation", "a timeout", "a second host"
@@ -138,12 +138,7 @@ class Soak:
             with _Device(layout, disturbance) as device, contextlib.ExitStack() as stack:
                 if disturbance.kind == _RIVAL:
                     stack.enter_context(_second_host(device))
-                try:
-                    return comparing.snapshot(self._program(device))
-                except SystemExit as exit:
-                    if exit.code:
-                        raise
-                    return comparing.snapshot(None)
+                return result_of(self._program, device)
         except BaseException as error:
             return error
 
@@ -161,14 +156,9 @@ class _Disturbance(Pace):
 
     def explains(self, error: BaseException) -> bool:
         """Whether `error` is the injected one, or came of it."""
-        chain = [error]
-        for each in chain:
-            members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-            linked = filter(None, (each.__cause__, each.__context__, *members))
-            chain += [link for link in linked if link not in chain]
         # Steps that wait behind one that timed out are cancelled.
         kinds = (self.injected, CancelledError) if self.injected else ()
-        return any(isinstance(each, kinds) for each in chain)
+        return any(isinstance(each, kinds) for each in tracebacks.chain(error))
 
     def on_checkpoint(self, call: Call, leaves: list[Any] | None) -> None:
         self._disturb(call.member.step)

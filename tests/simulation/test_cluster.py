@@ -53,7 +53,7 @@ BAD = {
     "one size twice": LEAST + "curve = [[1, 1], [1, 2]]",
     "curve must list": LEAST + "curve = [1, 2]",
     "too many digits": LEAST + "flops = " + "9" * 5000,
-    "has a number with": LEAST + f"curve = [[1, 1], [{10**400}, 2]]",
+    "each size in curve must be finite": LEAST + f"curve = [[1, 1], [{10**400}, 2]]",
     "nested too deeply": "curve = " + "[" * 5000,
     "larger than 1 MiB": LEAST + "#" * 2**20,
 }
