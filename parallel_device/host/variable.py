@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from parallel_device.runtime.step import Step
 
 
-class Variable:
+class Variable(trees.PerDevice):
     """One independent tree of arrays on each device. Make one with `device.variable`.
 
     In device code it stands for that device's value, and on the host for all of them. A device
@@ -84,6 +84,10 @@ class Variable:
 
     def __repr__(self) -> str:
         return f"<Variable on {self._device!r}>"
+
+    def _here(self) -> NoReturn:
+        # It does not stand in for its value, so that each snapshot is one that the user can see.
+        raise UnfitLeafError("is a Variable, not an array. Pass its .value.")
 
     def _member(self, call: str) -> Member | None:
         """The device of this variable whose code is running, if any."""

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -396,8 +397,9 @@ def test_a_bad_first_value_is_refused(make_device):
 
 
 def test_a_variable_does_not_pass_for_its_value(make_device):
-    v = make_device(2).variable(False)
-    for use in np.asarray, bool:
+    device = make_device(2)
+    v = device.variable(False)
+    for use in np.asarray, bool, v.assign, device.split, partial(device.execute, pdev.all_reduce):
         with pytest.raises(pdev.InvalidArgumentError, match=r"\.value"):
             use(v)
     with pytest.raises(TypeError, match=r"device\.save"):
