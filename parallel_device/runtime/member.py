@@ -71,8 +71,10 @@ class Member:
         "finished",
         "gate",
         "generators",
+        "interceptor",
         "rank",
         "recent",
+        "recorded",
         "result",
         "routes",
         "spans",
@@ -95,6 +97,8 @@ class Member:
         self.alone: str | None = None  # what it is inside of, if that must not talk to siblings
         self.anonymous = False  # and if that must give the same result on any device
         self.routes: dict[str, int] = {}  # how many each group has made
+        self.interceptor: Any = None  # an `Interceptor` of its collectives, inside `grad`
+        self.recorded: dict[str, int] = {}  # how many of those each group has made
         self.assigned: dict[Cell, Value] = {}  # what lasts if the step succeeds
         self.generators: dict[str | None, Any] = {}
         self.caught = False  # device code swallowed `error`

@@ -39,7 +39,7 @@ def all_reduce(
     [np.float64(3.0), np.float64(3.0)]
     """
     with GroupCall("all_reduce", over=over, label=label) as call:
-        offer = call.offer(reductions.ALL_REDUCE[folding.operator(op)], x)
+        offer = call.offer(reductions.ALL_REDUCE[folding.operator(op)], x, out is not None)
         if weight is not None:
             offer.own = _checked_weight(weight, op)
         if out is not None:

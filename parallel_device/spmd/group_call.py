@@ -1,6 +1,6 @@
 """What every collective does between checking its options and meeting its group."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,6 +11,16 @@ from parallel_device.rules.mesh import Group, Over
 from parallel_device.rules.rule import Offer, Rule
 from parallel_device.runtime import rendezvous
 from parallel_device.runtime.member import Call
+
+
+class Interceptor(Protocol):
+    """Stands in for both halves of a member's collectives. Differentiation installs one."""
+
+    def offer(self, call: "GroupCall", rule: Rule, x: Any, in_place: bool) -> Offer:
+        """As `GroupCall.offer`. The leaves need only have a shape and take an index."""
+
+    def meet(self, call: "GroupCall", offer: Offer) -> Any:
+        """As `GroupCall.meet`."""
 
 
 class GroupCall(Call):
@@ -31,8 +41,15 @@ class GroupCall(Call):
             raise
         return self
 
-    def offer(self, rule: Rule, x: Any) -> Offer:
-        """This member's side of the collective."""
+    def offer(self, rule: Rule, x: Any, in_place: bool = False) -> Offer:
+        """This member's side of the collective. `in_place` says that it will get an `out`."""
+        interceptor: Interceptor | None = self.member.interceptor
+        if interceptor is None:
+            return self.plain_offer(rule, x)
+        return interceptor.offer(self, rule, x, in_place)
+
+    def plain_offer(self, rule: Rule, x: Any) -> Offer:
+        """`offer`, past any interceptor."""
         self.rule = rule
         label = self.options["label"]
         if label is not None and type(label) is not str:
@@ -46,6 +63,11 @@ class GroupCall(Call):
 
     def meet(self, offer: Offer) -> Any:
         """Wait for the group, and return this member's result."""
+        interceptor: Interceptor | None = self.member.interceptor
+        return self.plain_meet(offer) if interceptor is None else interceptor.meet(self, offer)
+
+    def plain_meet(self, offer: Offer) -> Any:
+        """`meet`, past any interceptor."""
         self.checkpoint(offer.leaves)
         return rendezvous.meet(self, self.group, offer)
 

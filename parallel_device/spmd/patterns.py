@@ -80,6 +80,11 @@ def route(
             offer.own = received
             leaves, structure = trees.flatten(call.meet(offer))
         undo = np.argsort(order)
-        return trees.unflatten(structure, [arrays.freeze(leaf[undo]) for leaf in leaves])
+        return trees.unflatten(structure, [_frozen(leaf[undo]) for leaf in leaves])
 
     return rows, back
+
+
+def _frozen(leaf: Any) -> Any:
+    """An interceptor's stand-in for an array has no flags to set."""
+    return arrays.freeze(leaf) if isinstance(leaf, np.ndarray) else leaf
