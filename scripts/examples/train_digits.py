@@ -1,7 +1,13 @@
 """Train a small network on scikit-learn's 8x8 digits, with each batch split over the devices.
 
 parallel-device run scripts/examples/train_digits.py --devices 4
+
+With `-- --checkpoint FOLDER` it saves after each epoch. Kill it and run it again, on any number of
+devices, and it goes on from there.
 """
+
+import argparse
+import contextlib
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -42,6 +48,10 @@ def accuracy(weights, images, labels):
 
 
 def main(device):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--checkpoint", metavar="FOLDER", help="save here, and resume from here")
+    checkpoint = parser.parse_args().checkpoint
+
     images, labels = load_digits(return_X_y=True)
     images = images / 16
     rng = np.random.default_rng(0)
@@ -57,10 +67,20 @@ def main(device):
     )
 
     print(f"Training on {len(train)} images with {len(device)} device(s)")
-    for epoch in range(1, EPOCHS + 1):
+    done = 0
+    if checkpoint is not None:
+        with contextlib.suppress(FileNotFoundError):  # nothing has been saved yet
+            state = device.load(checkpoint)
+            weights, done, rng.bit_generator.state = state["weights"], state["epoch"], state["rng"]
+            print(f"Resuming after epoch {done}")
+    for epoch in range(done + 1, EPOCHS + 1):
         for batch in np.split(rng.permutation(train), range(BATCH, len(train), BATCH)):
             shares = device.split((images[batch], labels[batch]))
             weights = device.execute(train_step, weights, *shares)
+        if checkpoint is not None:
+            # The generator orders the batches, so it is part of the state.
+            state = {"weights": weights, "epoch": epoch, "rng": rng.bit_generator.state}
+            device.save(checkpoint, state, layout=pdev.Replicated())
         score = device.collect(accuracy, weights, *held_out)[0]
         print(f"epoch {epoch:2}/{EPOCHS}  held-out accuracy {score:.1%}", flush=True)
     return device.unpack(weights)[0]
