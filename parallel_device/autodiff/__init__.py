@@ -8,7 +8,7 @@ A gradient is that of the sum over devices of what the function returns.
 ...     return shared(w) * x
 >>> with pdev.ParallelDevice(2) as device:
 ...     device.execute(grad(loss), 1.0, device.pack([3.0, 4.0]))
-ParallelTensor({CPU:0: 7.0, CPU:1: 7.0}, shape=(), dtype=float64)
+ParallelTensor({CPU:0: 7., CPU:1: 7.}, shape=(), dtype=float64)
 """
 
 try:

@@ -29,9 +29,10 @@ class Recorder:
     def offer(self, call: GroupCall, rule: Rule, x: Any, in_place: bool) -> Offer:
         """Check `x` as usual, but leave its traced leaves traced."""
         if rule.giver() not in (None, call.group.positions[call.member.rank]):
-            return call.plain_offer(rule, x)
+            return call.offer(rule, x, plain=True)
         leaves, structure = trees.flatten(x)
-        offer = call.plain_offer(rule, trees.unflatten(structure, list(map(self._plain, leaves))))
+        values = trees.unflatten(structure, list(map(self._plain, leaves)))
+        offer = call.offer(rule, values, plain=True)
         if type(rule) is AssertReplicated:  # it has no result to differentiate
             return offer
         for index, leaf in enumerate(leaves):
@@ -51,11 +52,11 @@ class Recorder:
     def meet(self, call: GroupCall, offer: Offer) -> Any:
         """Make the collective, and trace the results to which any member gave a traced value."""
         if backward_of(offer.rule) is None:
-            return call.plain_meet(offer)
+            return call.meet(offer, plain=True)
         inputs, offer.leaves = offer.leaves, list(map(self._plain, offer.leaves))
         # A member outside `grad` would never make the backward call, so it must not match.
         offer.label = self._inside(offer.label)
-        results, structure = trees.flatten(call.plain_meet(offer))
+        results, structure = trees.flatten(call.meet(offer, plain=True))
         traced = self.record(call, offer.rule, offer.own, inputs or results, results, structure)
         if offer.out is not None and any(map(isbox, traced)):
             raise InvalidArgumentError(_NO_OUT)
@@ -111,9 +112,9 @@ class Recorder:
         poll = GroupCall(f"tracing of {call.name}", over=call.options["over"], label=None)
         poll.site = call.site
         with poll:
-            offer = poll.plain_offer(ALL_REDUCE["max"], trees.unflatten(structure, here))
+            offer = poll.offer(ALL_REDUCE["max"], trees.unflatten(structure, here), plain=True)
             offer.label = self._inside(poll.name)
-            return trees.flatten(poll.plain_meet(offer))[0]
+            return trees.flatten(poll.meet(offer, plain=True))[0]
 
     def _plain(self, leaf: Leaf) -> Leaf:
         """The value of a leaf. One that some other trace follows stays boxed, and is refused."""

@@ -41,15 +41,14 @@ class GroupCall(Call):
             raise
         return self
 
-    def offer(self, rule: Rule, x: Any, in_place: bool = False) -> Offer:
-        """This member's side of the collective. `in_place` says that it will get an `out`."""
-        interceptor: Interceptor | None = self.member.interceptor
-        if interceptor is None:
-            return self.plain_offer(rule, x)
-        return interceptor.offer(self, rule, x, in_place)
+    def offer(self, rule: Rule, x: Any, in_place: bool = False, plain: bool = False) -> Offer:
+        """This member's side of the collective. `in_place` says that it will get an `out`.
 
-    def plain_offer(self, rule: Rule, x: Any) -> Offer:
-        """`offer`, past any interceptor."""
+        Here and in `meet`, `plain` goes past the member's interceptor.
+        """
+        interceptor: Interceptor | None = self.member.interceptor
+        if interceptor is not None and not plain:
+            return interceptor.offer(self, rule, x, in_place)
         self.rule = rule
         label = self.options["label"]
         if label is not None and type(label) is not str:
@@ -61,13 +60,11 @@ class GroupCall(Call):
             return Offer(rule, label, [x], None)
         return Offer(rule, label, *trees.flatten_data(x, "x"))
 
-    def meet(self, offer: Offer) -> Any:
+    def meet(self, offer: Offer, plain: bool = False) -> Any:
         """Wait for the group, and return this member's result."""
         interceptor: Interceptor | None = self.member.interceptor
-        return self.plain_meet(offer) if interceptor is None else interceptor.meet(self, offer)
-
-    def plain_meet(self, offer: Offer) -> Any:
-        """`meet`, past any interceptor."""
+        if interceptor is not None and not plain:
+            return interceptor.meet(self, offer)
         self.checkpoint(offer.leaves)
         return rendezvous.meet(self, self.group, offer)
 
