@@ -142,7 +142,8 @@ def _branch(tree: Any) -> Branch | None:
     children, _, keys, _ = optree.tree_flatten_one_level(tree)
     if optree.is_namedtuple(tree):
         keys = tree._fields
-    return Branch("list" if type(tree) is list else "tuple", dict(zip(keys, children, strict=True)))
+    below: dict[Any, Any] = dict(zip(keys, children, strict=True))
+    return Branch("list" if type(tree) is list else "tuple", below)
 
 
 def _matched(node: Node, tree: Any, where: str) -> dict[Any, Any] | None:

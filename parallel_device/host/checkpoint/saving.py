@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +25,8 @@ from parallel_device.runtime.member import identified_member
 
 if TYPE_CHECKING:
     from parallel_device.host.device import ParallelDevice
+
+_PROCESS = os.urandom(16)  # with the pid, tells address spaces apart, across hosts too
 
 
 class _Content(NamedTuple):
@@ -119,10 +121,14 @@ def _kind(leaf: Any) -> str:
 def _contents(
     device: ParallelDevice, tensors: dict[int, ParallelTensor], names: Sequence[str]
 ) -> dict[int, list[_Content]]:
-    """Each tensor's contents by rank. Only components that look alike are hashed in full."""
-    rows = device._collect("save", _sample_here, tensors, names)
-    counts = Counter(content for row in rows for content in row.values())
-    alike = [[index for index, content in row.items() if counts[content] > 1] for row in rows]
+    """Each tensor's contents by rank. Only look-alikes in separate memory are hashed in full."""
+    samples = device._collect("save", _sample_here, tensors, names)
+    places: dict[_Content, set[object]] = {}
+    for sampled in samples:
+        for content, memory in sampled.values():
+            places.setdefault(content, set()).add(memory)
+    rows = [{index: content for index, (content, _) in each.items()} for each in samples]
+    alike = [[index for index, content in row.items() if len(places[content]) > 1] for row in rows]
     if any(alike):
         digests = device._collect("save", _digest_here, tensors, alike)
         for row, found in zip(rows, digests, strict=True):
@@ -164,8 +170,11 @@ def _values_here(variables: dict[int, Variable]) -> dict[int, Any]:
     return {index: variable.value for index, variable in variables.items()}
 
 
-def _sample_here(components: dict[int, Any], names: Sequence[str]) -> dict[int, _Content]:
-    contents = {}
+def _sample_here(
+    components: dict[int, Any], names: Sequence[str]
+) -> dict[int, tuple[_Content, object]]:
+    """What each component looks like, and where its memory is."""
+    samples: dict[int, tuple[_Content, object]] = {}
     for index, array in components.items():
         with naming("save", names[index]):
             if not isinstance(array, np.ndarray):
@@ -173,8 +182,9 @@ def _sample_here(components: dict[int, Any], names: Sequence[str]) -> dict[int, 
                     f"has a {type(array).__name__} as a component. Only arrays can be stored."
                 )
             dtype = shards.spell_dtype(array.dtype)
-        contents[index] = _Content(dtype, array.shape, b"sample" + shards.sample(array))
-    return contents
+        memory = _PROCESS, os.getpid(), array.ctypes.data, array.strides
+        samples[index] = _Content(dtype, array.shape, b"sample" + shards.sample(array)), memory
+    return samples
 
 
 def _digest_here(components: dict[int, Array], wanted: Sequence[list[int]]) -> dict[int, bytes]:

@@ -54,7 +54,7 @@ def spell_dtype(dtype: np.dtype[Any]) -> str:
 
 def parse_dtype(text: str) -> np.dtype[Any]:
     """The inverse of `spell_dtype`."""
-    dtype = npy.descr_to_dtype(ast.literal_eval(text) if text.startswith("[") else text)
+    dtype = npy.descr_to_dtype(ast.literal_eval(text)) if text.startswith("[") else np.dtype(text)
     if dtype.hasobject or dtype.shape:
         raise ValueError(f"{dtype} is not a dtype of plain elements")
     return dtype

@@ -1,0 +1,165 @@
+"""The stored format, and what damage or forgery can do to a load."""
+
+import hashlib
+import json
+import os
+import pickle
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import parallel_device as pdev
+
+FIXTURE = Path(__file__).with_name("version-1")
+
+
+@pytest.fixture
+def device():
+    with pdev.ParallelDevice(2) as device:
+        yield device
+
+
+@pytest.fixture
+def saved(device, tmp_path):
+    device.save(tmp_path / "saved", {"x": device.split(np.arange(3)), "step": 7})
+    return tmp_path / "saved"
+
+
+def forge(folder, change):
+    """Edit the manifest, and give it a valid checksum."""
+    document = json.loads((folder / "manifest.json").read_text())
+    del document["sha256"]
+    change(document)
+    text = json.dumps(document, sort_keys=True, separators=(",", ":"))
+    document["sha256"] = hashlib.sha256(text.encode()).hexdigest()
+    (folder / "manifest.json").write_text(json.dumps(document))
+
+
+def test_version_1_still_loads():
+    with pdev.ParallelDevice({"dp": 3}) as device:
+        state = device.load(FIXTURE)
+        assert [x.tolist() for x in state.pop("rows").components] == [[0, 1], [2, 3], [4]]
+        assert [x.tolist() for x in state.pop("weights").components] == [[0.5, -1.0]] * 3
+    rest = {"host": np.arange(2, dtype="u1"), "plain": (7, [None, np.inf, b"a"]), 1: np.int8(3)}
+    assert repr(state) == repr(rest)
+
+
+@pytest.mark.parametrize("pattern", ["manifest.json", "*-0.npz", "*-1.npz"])
+def test_a_cut_or_a_flipped_bit_anywhere_is_harmless_or_named(device, saved, pattern):
+    (path,) = saved.glob(pattern)
+    good, state = path.read_bytes(), repr(device.load(saved))
+    bits = np.random.default_rng(0).integers(8, size=len(good)).tolist()
+    harmless = 0
+    with path.open("r+b", buffering=0) as file:
+        for at, bit in enumerate(bits):
+            for bad in good[:at], good[:at] + bytes([good[at] ^ 1 << bit]) + good[at + 1 :]:
+                os.pwrite(file.fileno(), bad, 0)
+                file.truncate(len(bad))
+                try:
+                    assert repr(device.load(saved)) == state
+                    harmless += 1  # such as a date in a zip header
+                except (pdev.DataLossError, pdev.FailedPreconditionError) as error:
+                    assert path.name in str(error)
+    assert harmless < len(good) / 3
+
+
+def test_a_missing_swapped_or_linked_shard_is_named(device, saved, tmp_path):
+    (shard,) = saved.glob("*-1.npz")
+    outside = shard.rename(tmp_path / "outside")
+    device.save(tmp_path / "other", device.split(np.array([0, 1, 9])))
+    (alike,) = (tmp_path / "other").glob("*-1.npz")
+    for replace in int, lambda: shard.symlink_to(outside), lambda: shutil.copy(alike, shard):
+        shard.unlink(missing_ok=True)
+        replace()
+        with pytest.raises(pdev.DataLossError, match=shard.name):
+            device.load(saved)
+
+
+def test_no_checkpoint_is_file_not_found(device, tmp_path):
+    for path in tmp_path, tmp_path / "absent":
+        with pytest.raises(FileNotFoundError, match=r"manifest\.json"):
+            device.load(path)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_newer_format_is_neither_read_nor_replaced(device, saved):
+    forge(saved, lambda document: document.update(version=2))
+    for call in device.load, lambda path: device.save(path, 1):
+        with pytest.raises(pdev.FailedPreconditionError, match=r"version 2, .* version 1"):
+            call(saved)
+
+
+def first_array(**fields):
+    return lambda document: document["arrays"]["array0"].update(fields)
+
+
+def first_file(name):
+    def change(document):
+        document["files"][name] = 1000
+        document["arrays"]["array0"]["file"] = name
+
+    return change
+
+
+def vast(document):
+    document["files"] = dict.fromkeys(document["files"], 2**60)
+    document["arrays"]["array0"]["shape"] = [2**50]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        first_file("../outside.npz"),
+        lambda document: first_file(str(FIXTURE / "manifest.json"))(document),
+        first_array(file="../outside.npz"),
+        first_array(shape=[2**50]),
+        first_array(shape=[0, 2**62]),
+        first_array(shape=[-1]),
+        first_array(shape=[1, 2]),
+        first_array(dtype="|O"),
+        first_array(dtype="[('a', '|O')]"),
+        first_array(dtype="[print('ran')]"),
+        vast,
+        lambda document: document.update(mesh=[["device", 10**12]]),
+        lambda document: document.update(tree={"leaf": 5}),
+        lambda document: document.update(tree=None),
+        lambda document: document["leaves"][0]["components"].pop(),
+        lambda document: document["leaves"][0].update(layout={"split": "x"}),
+        lambda document: document.pop("files"),
+    ],
+)
+def test_a_forged_manifest_is_refused(device, saved, change):
+    forge(saved, lambda document: None)
+    assert device.load(saved)["step"] == 7
+    forge(saved, change)
+    with pytest.raises(pdev.DataLossError, match=r"manifest\.json|shard-"):
+        device.load(saved)
+
+
+@pytest.mark.parametrize("text", ["[]", "{}", "[" * 100_000], ids=["list", "dict", "deep"])
+def test_other_json_is_no_manifest(device, saved, text):
+    (saved / "manifest.json").write_text(text)
+    with pytest.raises(pdev.DataLossError, match=r"manifest\.json"):
+        device.load(saved)
+
+
+def test_loading_never_unpickles(device, saved, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    (shard,) = saved.glob("*-0.npz")
+    np.savez(shard, array0=np.array([Trap()]))
+    with zipfile.ZipFile(shard) as archive:
+        crc = archive.getinfo("array0.npy").CRC
+    forge(saved, lambda document: document["files"].update({shard.name: shard.stat().st_size}))
+    for dtype in "<i8", "|O":
+        forge(saved, first_array(crc32=crc, shape=[1], dtype=dtype))
+        with pytest.raises(pdev.DataLossError):
+            device.load(saved)
+    assert not (tmp_path / "sprung").exists()
+    pickle.loads(pickle.dumps(Trap()))
+    assert (tmp_path / "sprung").exists()

@@ -1,0 +1,205 @@
+"""What `save` writes, `load` gives back, on the same mesh or another."""
+
+import collections
+import os
+import threading
+
+import numpy as np
+import pytest
+
+import parallel_device as pdev
+from parallel_device import Replicated, Split
+from parallel_device.simulation import Phantom
+
+Pair = collections.namedtuple("Pair", "first second")
+RECORD = np.dtype([("é名", "u1"), ("b", ">f8", (2,))], align=True)
+
+
+def lists(tensor):
+    return [component.tolist() for component in tensor.components]
+
+
+def test_a_variable_comes_back_as_it_was_saved(make_device, tmp_path):
+    device = make_device(2)
+    variable = device.variable(device.pack([-1, 3]))
+    device.save(tmp_path, variable)
+    variable.assign(0)
+    variable.assign(device.load(tmp_path))
+    assert lists(variable.value) == [-1, 3]
+    assert device.collect(pdev.step_id) == [0, 0]
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", ">u4", "f2", "c16", "U3", "S2", "M8[ms]", RECORD])
+def test_ragged_components_come_back_bit_for_bit(make_device, tmp_path, dtype):
+    device = make_device(4)
+    noise = np.random.default_rng(0).bytes(24 * np.dtype(dtype).itemsize)
+    x = np.frombuffer(noise, dtype).reshape(4, 6)
+    parts = [x.T, x[::-1, ::2], x[:0], x[1, 2, ...]]
+    device.save(tmp_path, [device.pack(parts), parts])
+    tensor, on_host = device.load(tmp_path)
+    for part, found in zip(parts * 2, [*tensor.components, *on_host], strict=True):
+        raw = f"V{x.itemsize}"
+        assert (found.dtype, found.shape) == (part.dtype, part.shape)
+        assert found.view(raw).tobytes() == part.view(raw).tobytes()
+    for shard in tmp_path.glob("*.npz"):
+        with np.load(shard, allow_pickle=False) as arrays:
+            assert {array.dtype for array in arrays.values()} == {x.dtype}
+
+
+def test_plain_values_keys_and_paths_may_hold_anything(make_device, tmp_path):
+    device = make_device(2)
+    keys = ["", "../x", "a/b\\c", "\0\n", "名🙂", "\ud83d\ude00", "file", 1, "1", None, (2, ("b",))]
+    values = [None, True, -0.0, float("nan"), -float("inf"), 2**80, 1j, b"\xff", np.float32(2)]
+    state = {"z": dict.fromkeys(keys, np.arange(2)), "a": (values, [], {}, ()), "leaf": {"leaf": 0}}
+    path = tmp_path / "new" / " a*?[b]\n'\"名%s.npz"
+    device.save(path, state)
+    assert repr(device.load(os.fsencode(path))) == repr(state)
+
+
+def test_like_supplies_the_containers(make_device, tmp_path):
+    device = make_device(2)
+    state = {
+        "v": device.variable(Pair(1, 2.0)),
+        "o": collections.OrderedDict(b=1, a=collections.deque([device.device_ids], 4)),
+        "d": collections.defaultdict(list, z=1, y=2),
+    }
+    device.save(tmp_path, state)
+    assert type(device.load(tmp_path)["v"]) is tuple
+    found = device.load(tmp_path, like=state)
+    assert lists(found["v"].second) == [2.0, 2.0]
+    assert (type(found["o"]), list(found["o"])) == (collections.OrderedDict, ["b", "a"])
+    assert (found["o"]["a"].maxlen, lists(found["o"]["a"][0])) == (4, [0, 1])
+    assert (found["d"], found["d"].default_factory) == ({"z": 1, "y": 2}, list)
+
+
+def test_like_matches_fields_by_name(make_device, tmp_path):
+    device = make_device(1)
+    device.save(tmp_path, [Pair(1, 2)])
+    swapped = collections.namedtuple("Swapped", "second first")
+    assert device.load(tmp_path, like=[swapped(0, 0)]) == [swapped(second=2, first=1)]
+    with pytest.raises(pdev.InvalidArgumentError, match=r"like\[0\] is a tuple of \['x', 'y'\]"):
+        device.load(tmp_path, like=[collections.namedtuple("Other", "x y")(0, 0)])
+
+
+@pytest.mark.parametrize("block_bytes", [8, 40, 1 << 20])
+def test_another_mesh_gets_what_split_would_give(make_device, tmp_path, monkeypatch, block_bytes):
+    monkeypatch.setattr("parallel_device.host.checkpoint.shards.BLOCK_BYTES", block_bytes)
+    x = np.arange(42).reshape(2, 7, 3)
+    ways = {
+        Replicated(): lambda d: d.replicate(x),
+        Split(0): lambda d: d.split(x),
+        Split(-2): lambda d: d.split(x, 1),
+        Split({"tp": 2}): lambda d: d.split(x, 2, over="tp"),
+        Split({"dp": 1, "tp": 0}): lambda d: d.split(d.split(x, 1, over="dp"), over="tp"),
+        Split({"tp": 1, "dp": 1}): lambda d: d.split(x, 1, over=("tp", "dp")),
+    }
+    old, new = make_device({"dp": 2, "tp": 2}), make_device({"tp": 3, "dp": 2})
+    old.save(tmp_path, [place(old) for place in ways.values()], layout=list(ways))
+    assert list(map(lists, new.load(tmp_path))) == [lists(place(new)) for place in ways.values()]
+    for device in old, new:
+        for layout, place in ways.items():
+            for tensor in device.load(tmp_path, layout=layout):
+                assert lists(tensor) == lists(place(device))
+
+
+def test_no_layout_is_inferred_from_values(make_device, tmp_path):
+    old, new = make_device(2), make_device(3)
+    old.save(tmp_path, {"m": old.split(np.zeros(6))})
+    with pytest.raises(pdev.InvalidArgumentError, match=r'state\["m"\] was saved .* without a'):
+        new.load(tmp_path)
+    assert new.load(tmp_path, layout=Split(0))["m"].shape == (2,)
+
+
+@pytest.mark.parametrize(
+    ("layout", "text"),
+    [
+        (Replicated(), r'state\["w"\] is not Replicated\(\): .* ranks 0 and 1 differ'),
+        (Split(1), r'state\["w"\] cannot be Split\(1\), because it has 1 axes'),
+        (Split({"dp": 0}), "has no axis 'dp'"),
+        ({"v": Split(0)}, r"layout is a dict of \['v'\], but the state has a dict of \['w'\]"),
+        ({"w": Replicated}, r'layout\["w"\] is <class'),
+    ],
+)
+def test_a_wrong_layout_is_refused_by_save_and_by_load(make_device, tmp_path, layout, text):
+    old, new = make_device(2), make_device(3)
+    drifted = np.zeros(1000)
+    drifted[1] = 1e-300  # where no sample looks
+    state = {"w": old.pack([np.zeros(1000), drifted])}
+    with pytest.raises(pdev.InvalidArgumentError, match=text):
+        old.save(tmp_path, state, layout=layout)
+    old.save(tmp_path, state)
+    with pytest.raises(pdev.InvalidArgumentError, match=text):
+        new.load(tmp_path, layout=layout)
+
+
+def test_equal_components_are_stored_once_and_devices_share_the_work(make_device, tmp_path):
+    device = make_device(2)
+    state = device.execute(lambda: [np.zeros(10_000), np.ones(10_000), np.zeros(10_000)])
+    device.save(tmp_path, state)
+    assert [shard.stat().st_size // 10_000 for shard in tmp_path.glob("*.npz")] == [8, 8]
+
+
+@pytest.mark.needs("shared_memory")
+def test_loaded_replicas_share_memory(make_device, tmp_path):
+    old = make_device(2)
+    old.save(tmp_path, old.replicate(np.arange(5)), layout=Replicated())
+    first, _, last = make_device(3).load(tmp_path).components
+    assert np.shares_memory(first, last)
+    assert not first.flags.writeable
+
+
+def test_what_cannot_be_stored_is_refused_by_name(make_device, tmp_path):
+    device, other = make_device(2), make_device(1)
+    text = np.array(["a"], np.dtypes.StringDType())
+    unfit = [{1}, np.array([None]), text, device.replicate(text), {np.int8(1): 0}]
+    unfit += [other.device_ids, other.variable(1), device.replicate(Phantom(3))]
+    for leaf in unfit:
+        with pytest.raises(pdev.InvalidArgumentError, match=r'in save, state\["x"\] '):
+            device.save(tmp_path / "new", {"x": leaf})
+    for path in "", None, "a\0":
+        with pytest.raises(pdev.InvalidArgumentError, match="path must name a folder"):
+            device.save(path, 1)
+    assert os.listdir(tmp_path) == []
+
+
+def count(a, b):
+    a.assign_add(1)
+    b.assign_add(1)
+
+
+def test_a_save_follows_the_submitted_steps(make_device, tmp_path):
+    device = make_device(2)
+    state = [device.variable(0), device.variable(0)]
+    for _ in range(5):
+        device.submit(count, *state)
+    device.save(tmp_path, state)
+    assert list(map(lists, device.load(tmp_path))) == [[5, 5], [5, 5]]
+
+
+@pytest.mark.needs("real_time")
+def test_a_save_sees_all_variables_between_the_same_two_steps(make_device, tmp_path):
+    device, done = make_device(2), threading.Event()
+    state = [device.variable(0), device.variable(0)]
+
+    def train():
+        while not done.is_set():
+            device.execute(count, *state)
+
+    trainer = threading.Thread(target=train)
+    trainer.start()
+    try:
+        for _ in range(10):
+            device.save(tmp_path, state, layout=Replicated())
+            a, b = device.load(tmp_path)
+            assert lists(a) == lists(b)
+    finally:
+        done.set()
+        trainer.join()
+
+
+def test_views_of_one_memory_are_not_taken_for_equal(make_device, tmp_path):
+    device = make_device(2)
+    x = np.zeros((40, 40))
+    x[0, 1] = 1  # where no sample looks
+    device.save(tmp_path, device.pack([x, x.T]))
+    assert lists(device.load(tmp_path)) == [x.tolist(), x.T.tolist()]
