@@ -83,7 +83,7 @@ class Arguments:
 
     def _take_apart(self, value: Any, key: int | str) -> tuple[list[_Source], Structure]:
         if type(value) is ParallelTensor and value.device is self._device:
-            return [value.components], None
+            return [value._components], None
         leaves, structure = [value], None
         if not isinstance(value, _DATA) and _holds_data(value):
             # A container without data is a leaf here, so that it arrives as itself.
@@ -105,7 +105,7 @@ class Arguments:
     def _source(self, leaf: Any) -> _Source:
         device = self._device
         if type(leaf) is ParallelTensor:
-            return leaf.components if leaf.device is device else leaf._here()
+            return leaf._components if leaf.device is device else leaf._here()
         if isinstance(leaf, StepFuture):
             if leaf.runner is not device._runner:
                 raise UnfitLeafError(
@@ -128,7 +128,9 @@ class Arguments:
 
     def _put_together(self, sources: list[_Source], structure: Structure) -> Sequence[Any]:
         columns = [
-            packing.unpack(self._device, s.as_argument()) if isinstance(s, StepFuture) else s
+            packing.unpack(self._device, s.as_argument(), fetch=False)
+            if isinstance(s, StepFuture)
+            else s
             for s in sources
         ]
         if structure is None:

@@ -66,7 +66,7 @@ class ParallelDevice:
         in_flight_limit: int = 8,
         initializer: Callable[[], object] | None = None,
     ) -> None:
-        self._topology = Topology(devices)
+        self._topology = self._make_topology(devices)
         self._placement = checked_placement(placement)
         seed = int.from_bytes(os.urandom(8)) if seed is None else seed
         seed = checks.integer(seed, "seed", least=0)
@@ -78,7 +78,7 @@ class ParallelDevice:
             checks.function(initializer, "initializer")
 
         self._recorders: list[Recorder] = []  # of the open traces; each use of it is one step
-        backend = self._open_backend(blas_threads, initializer)
+        backend = self._backend = self._open_backend(blas_threads, initializer)
         self._runner = Runner(Setting(self._topology, backend, seed, patience), limit)
         weakref.finalize(self, self._runner.finalizer())
         logger.debug("opened {} devices", len(self))
@@ -88,6 +88,9 @@ class ParallelDevice:
             except BaseException as error:
                 self._runner.close(error)
                 raise
+
+    def _make_topology(self, devices: Devices) -> Topology:
+        return Topology(devices)
 
     def _open_backend(
         self, blas_threads: int | None, initializer: Callable[[], object] | None
@@ -386,7 +389,7 @@ class ParallelDevice:
         if step_id is not None:
             step_id = checks.integer(step_id, "step_id", least=0)
         step = Step(self._runner.setting, seconds, manager, this_thread.member)
-        step.id = step_id
+        step.id, step.keeps_results = step_id, call != "collect"
         if self._recorders:
             step.recorders = tuple(self._recorders)
             step.name = str(getattr(getattr(fn, "func", fn), "__name__", call))

@@ -103,13 +103,13 @@ def run(
 
     def compute(rows: Rows) -> Any:
         try:
-            return fn(*chunks.arguments(rows))
+            return device._backend.delegate(fn, *chunks.arguments(rows))
         except Exception as error:
             report.add_note(error, f"Raised in {call}, on {rows} of {chunks.rows}")
             raise
 
     with progress_bar(call, chunks.rows, shown=progress) as advance:
-        device._run(call, work_through)
+        device._run(call, device._backend.coordinator(work_through))
     return results.result()
 
 

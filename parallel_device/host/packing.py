@@ -48,10 +48,10 @@ def pack_results(device: ParallelDevice, results: Sequence[Any]) -> Any:
         raise MismatchError(text + _USE_COLLECT) from None
 
 
-def unpack(device: ParallelDevice, tree: Any) -> list[Any]:
-    """One tree a device."""
+def unpack(device: ParallelDevice, tree: Any, *, fetch: bool = True) -> list[Any]:
+    """One tree a device. Without `fetch`, remote components stay where they are."""
     leaves, structure = own_tensors(device, tree, "unpack")
-    columns = [leaf.components for leaf in leaves]
+    columns = [leaf.components if fetch else leaf._components for leaf in leaves]
     return [trees.unflatten(structure, [c[rank] for c in columns]) for rank in range(len(device))]
 
 

@@ -60,7 +60,8 @@ def concatenate(device: ParallelDevice, x: Any, axis: int, over: Over) -> Any:
     groups = mesh.partition(over)
 
     def join(tensor: ParallelTensor, group: Group) -> Any:
-        column = [trees.as_leaf(tensor.components[rank]) for rank in group.ranks]
+        components = tensor.components
+        column = [trees.as_leaf(components[rank]) for rank in group.ranks]
         try:
             if type(column[0]) is Phantom:
                 return arrays.join(*movements.joinable(column, axis), [])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from device_thread.errors import InvalidArgumentError
+from device_thread.errors import InvalidArgumentError, ParallelDeviceError
 from parallel_device.host.operations import Operations, TensorUseError, in_place_error
 from parallel_device.rules import trees
 from parallel_device.rules.trees import Array, UnfitLeafError
@@ -46,7 +47,7 @@ class ParallelTensor(Operations):
     @property
     def components(self) -> tuple[Any, ...]:
         """The arrays by rank. A component may also be a tensor of another device."""
-        return self._components
+        return self._device._backend.fetch(self._components)
 
     @property
     def device(self) -> ParallelDevice:
@@ -133,8 +134,11 @@ class ParallelTensor(Operations):
     def __repr__(self) -> str:
         labels = self._device._topology.labels
         count = len(labels)
+        components = self._components
+        with contextlib.suppress(ParallelDeviceError):  # remote ones may be gone
+            components = self.components
         ranks = range(count) if count <= _SHOWN_DEVICES else (0, 1, 2, count - 1)
-        parts = [f"{labels[rank]}: {_brief(self._components[rank])}" for rank in ranks]
+        parts = [f"{labels[rank]}: {_brief(components[rank])}" for rank in ranks]
         if count > _SHOWN_DEVICES:
             parts.insert(-1, f"... {count - len(ranks)} more")
         body = ", ".join(parts)
@@ -180,7 +184,7 @@ class ParallelTensor(Operations):
         if member is None:
             return None
         if member.anonymous and not self._replicated:
-            if not all(_is_same(self._components[0], other) for other in self._components[1:]):
+            if not all(_is_same(self.components[0], other) for other in self.components[1:]):
                 raise TensorUseError(
                     f"a ParallelTensor whose components differ was used inside {member.alone}, "
                     "which any device may be the one to run. Capture device.concatenate(t), or "
@@ -201,7 +205,7 @@ class ParallelTensor(Operations):
     def _only(self, use: str) -> Any:
         """The one component that `use` can mean."""
         if len(self._components) == 1:
-            return self._components[0]
+            return self.components[0]
         return self._in_device_code(use)
 
     def _in_device_code(self, use: str) -> Any:
@@ -218,7 +222,7 @@ def make_tensor(device: ParallelDevice, components: Sequence[Any]) -> ParallelTe
     """A tensor of components that are known to be read-only and of one dtype."""
     tensor = object.__new__(ParallelTensor)
     tensor._device = device
-    tensor._components = tuple(components)
+    tensor._components = device._backend.place(components)
     tensor._replicated = False
     return tensor
 
@@ -239,7 +243,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _brief(component: Any) -> str:
-    if isinstance(component, ParallelTensor):
+    if not isinstance(component, np.ndarray):
         text = repr(component)
     else:
         edge = 3 if component.ndim < 2 else 2 if component.ndim < 4 else 1

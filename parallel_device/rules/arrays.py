@@ -120,7 +120,7 @@ def fill(target: Array, source: Array, jobs: Jobs) -> None:
 
 def snapshot(leaf: Leaf, jobs: Jobs | None = None) -> Leaf:
     """A copy that later writes to `leaf` cannot reach. Without `jobs`, it is made at once."""
-    if type(leaf) in SCALARS or type(leaf) is Phantom:
+    if type(leaf) in SCALARS or isinstance(leaf, Phantom):
         return leaf
     if isinstance(leaf, np.generic):
         return leaf.copy()  # a record scalar is a view
@@ -135,7 +135,7 @@ def zeros_like(leaf: Leaf, shape: Sequence[int] | None = None) -> Leaf:
     """Zeros of the leaf's kind, and of its shape unless another is given."""
     if type(leaf) in SCALARS:
         return type(leaf)()
-    zeros: Callable[..., Any] = Phantom if type(leaf) is Phantom else np.zeros
+    zeros: Callable[..., Any] = leaf._zeros if isinstance(leaf, Phantom) else np.zeros
     return freeze(zeros(leaf.shape if shape is None else shape, leaf.dtype))
 
 
@@ -145,7 +145,7 @@ def join(parts: Sequence[Array], axis: int, jobs: Jobs) -> Leaf:
     shape = list(parts[0].shape)
     shape[axis] = sum(counts)
     if isinstance(parts[0], Phantom):
-        return Phantom(shape, parts[0].dtype)
+        return parts[0]._joined(parts, axis, shape)
     array, window = allocate(shape, parts[0].dtype)
     if array.nbytes <= LARGE_BYTES:
         np.concatenate(parts, axis, out=window)

@@ -96,6 +96,14 @@ class Phantom:
     def __repr__(self) -> str:
         return f"Phantom({self._shape}, {str(self._dtype)!r})"
 
+    # What rules make of phantoms. A subclass can note how the data would have to move.
+
+    def _zeros(self, shape: Sequence[int], dtype: Any) -> Phantom:
+        return Phantom(shape, dtype)
+
+    def _joined(self, parts: Sequence[Any], axis: int, shape: Sequence[int]) -> Phantom:
+        return Phantom(shape, self._dtype)
+
     def _outline(self) -> Any:
         """A real array of this shape whose elements have no bytes, so that NumPy does the sums."""
         return np.empty(self._shape, "V0")

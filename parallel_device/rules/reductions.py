@@ -36,9 +36,9 @@ class Reduction(Rule):
             if leaf.shape != first.shape:
                 agreement.same_shape(column, _SAME_SHAPE)
         fold = fold_for(self.op, first.dtype)
-        if type(first) is Phantom:
+        if isinstance(first, Phantom):
             return first.astype(fold.dtype)
-        values, weights = (column, None) if meeting.prepared is None else _weighted(column, meeting)
+        values, weights = weighted(column, meeting.prepared)
         if first.nbytes <= fold.most_at_once:
             return fold.whole(values, weights)
         total, window = arrays.allocate(first.shape, fold.dtype)
@@ -85,7 +85,7 @@ class AllReduce(Reduction):
         fold = fold_for(self.op, column[0].dtype)
         outs = [None if offer.out is None else offer.out[meeting.index] for offer in meeting.offers]
         targets = [out for out in outs if out is not None]
-        values, weights = _weighted(column, meeting)
+        values, weights = weighted(column, meeting.prepared)
         total = None
         if column[0].nbytes > fold.most_at_once:
             if len(targets) < len(outs):
@@ -140,7 +140,7 @@ class Scan(Reduction):
             if self._is_exact(column):
                 return list(itertools.accumulate(column, EXACT[self.op]))
             return [prefix.item() for prefix in self.apply(_numbers(column), meeting)]
-        if type(column[0]) is Phantom:
+        if isinstance(column[0], Phantom):
             return [self.total(column, meeting)] * meeting.size
         agreement.same_shape(column, _SAME_SHAPE)
         fold = fold_for(self.op, column[0].dtype)
@@ -204,11 +204,10 @@ def _numbers(column: Sequence[Leaf]) -> Sequence[Array]:
     return [np.asarray(value) for value in column]
 
 
-def _weighted(
-    column: Sequence[Array], meeting: Agenda
+def weighted(
+    column: Sequence[Array], weights: Sequence[float] | None
 ) -> tuple[Sequence[Array], Sequence[float] | None]:
     """The values that count, and their weights. Weight 0 drops a value, even its NaNs."""
-    weights = meeting.prepared
     if weights is None:
         return column, None
     # Scaling by a power of two changes no bits, and keeps extreme weights from overflowing.

@@ -74,7 +74,7 @@ def flatten_data(tree: Any, name: str) -> tuple[list[Leaf], Structure]:
 
 def as_leaf(value: Any) -> Leaf:
     """Return `value` as a plain array or scalar, sharing its memory."""
-    if type(value) in SCALARS or type(value) is Phantom:
+    if type(value) in SCALARS or isinstance(value, Phantom):
         return value
     if isinstance(value, np.ndarray | np.generic):
         require_plain_elements(value)

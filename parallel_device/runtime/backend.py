@@ -6,12 +6,19 @@ Matching, diagnosis and the choice among errors are no business of a backend's.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from parallel_device.runtime import state
 
 if TYPE_CHECKING:
+    from parallel_device.rules.mesh import Group
+    from parallel_device.rules.rule import Offer
+    from parallel_device.runtime.mailbox import Message, Tag
+    from parallel_device.runtime.member import Call
     from parallel_device.runtime.step import Step
+
+Result = TypeVar("Result")
 
 
 class Backend(ABC):
@@ -29,6 +36,24 @@ class Backend(ABC):
         """Make a successful step's assignments last: all of them or, after a Ctrl-C, none."""
         state.commit(step.members)
 
+    # Where devices are other processes, data and functions have to travel.
+
+    def place(self, components: Sequence[Any]) -> tuple[Any, ...]:
+        """What a tensor holds for these components."""
+        return tuple(components)
+
+    def fetch(self, held: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inverse of `place`."""
+        return held
+
+    def coordinator(self, fn: Callable[[], Result]) -> Callable[[], Result]:
+        """Mark a step's function that needs the host's memory. It must `delegate` the real work."""
+        return fn
+
+    def delegate(self, fn: Callable[..., Result], *args: Any) -> Result:
+        """In a coordinator, call `fn` on the device itself."""
+        return fn(*args)
+
     @abstractmethod
     def close(self) -> None:
         """End the devices, which are idle, and wait for that."""
@@ -36,3 +61,16 @@ class Backend(ABC):
     @abstractmethod
     def signal_close(self) -> None:
         """Ask the devices to end. The collector calls this, so it takes no lock."""
+
+
+class Relay(Protocol):
+    """Takes a member's collectives and messages to the process in which they are matched."""
+
+    def meet(self, call: Call, group: Group, offer: Offer) -> Any:
+        """As `rendezvous.meet`."""
+
+    def send(self, message: Message) -> None:
+        """As `mailbox.send`."""
+
+    def receive(self, call: Call, sources: Collection[int], tag: Tag) -> Message:
+        """As `mailbox.receive`."""

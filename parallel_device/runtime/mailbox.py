@@ -119,6 +119,9 @@ def send(message: Message) -> None:
     """Deliver or queue a message, and wait if the sender has too much in flight."""
     member = message.call.member
     step = member.step
+    if step.relay is not None:
+        step.relay.send(message)
+        return
     step.pace.on_send(message)
     with step.lock:
         mailboxes = _mailboxes(step)
@@ -140,6 +143,8 @@ def receive(call: Call, sources: Collection[int], tag: Tag) -> Message:
     """Wait for a message from one of the ranks `sources`."""
     member = call.member
     step = member.step
+    if step.relay is not None:
+        return step.relay.receive(call, sources, tag)
     wait = Receive(member.rank, sources, tag)
     with step.lock:
         mailboxes = _mailboxes(step)

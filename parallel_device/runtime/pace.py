@@ -56,6 +56,9 @@ class Pace:
             if call.member is not by:
                 self.unpark(call.member)
 
+    def on_meeting(self, meeting: Meeting) -> None:
+        """All members have arrived, and the rule is about to be applied."""
+
     def on_checkpoint(self, call: Call, leaves: list[Any] | None) -> None:
         """A member has reached a cancellation point, with the leaves that it is about to send."""
 

@@ -58,6 +58,8 @@ def meet(call: Call, group: Group, offer: Offer) -> Any:
     """Take part in a collective, and return this member's result."""
     member = call.member
     step = member.step
+    if step.relay is not None:
+        return step.relay.meet(call, group, offer)
     with step.lock:
         if step.stopped:
             raise Cancelled
@@ -86,6 +88,7 @@ def meet(call: Call, group: Group, offer: Offer) -> Any:
 
 def _hold(meeting: Meeting, holder: Member) -> None:
     try:
+        holder.step.pace.on_meeting(meeting)
         jobs = QUIET.copy().run(perform, meeting.offers)
     except DisagreementError as disagreement:
         _condemn(meeting, MismatchError, diagnosis.explain_calls(disagreement, meeting.calls))

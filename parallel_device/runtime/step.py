@@ -16,7 +16,7 @@ from device_thread.errors import Cancelled, DeadlineExceededError, Precedence, p
 from device_thread.gate import Gate
 from device_thread.thread import SHORT_GRACE
 from parallel_device.runtime import diagnosis, sites, trace
-from parallel_device.runtime.backend import Backend
+from parallel_device.runtime.backend import Backend, Relay
 from parallel_device.runtime.member import Member, Task
 from parallel_device.runtime.pace import REAL_TIME, Pace
 from parallel_device.runtime.topology import Topology
@@ -56,6 +56,8 @@ class Wait(ABC):
 class Step:
     """The state that the devices of one step share."""
 
+    relay: Relay | None = None  # where the siblings are in other processes
+    keeps_results = False  # they become tensors, and so can stay on the devices
     pace: Pace = REAL_TIME  # a backend may set another, before any member runs
 
     def __init__(

@@ -51,8 +51,12 @@ class DeviceName(NamedTuple):
 class Topology:
     """The devices of one `ParallelDevice`, which its identity stands for. Immutable."""
 
-    def __init__(self, devices: Devices) -> None:
+    def __init__(self, devices: Devices, *, task_each: bool = False) -> None:
         axes, self.parsed = _read(available_cores() if devices is None else devices)
+        self._task_each = task_each
+        if task_each:
+            tasks = (f"/job:worker/replica:0/task:{rank}" for rank in range(len(self.parsed)))
+            self.parsed = [DeviceName(task, "CPU", 0) for task in tasks]
         self.mesh = Mesh(axes)
         self.size = self.mesh.size
         self.names = tuple(map(str, self.parsed))
@@ -72,10 +76,7 @@ class Topology:
                 runs[-1].append(rank)
             else:
                 runs.append([rank])
-        text = ", ".join(
-            self.labels[run[0]] + (f"-{self.parsed[run[-1]].number}" if len(run) > 1 else "")
-            for run in runs[:most]
-        )
+        text = ", ".join(self._run_label(run[0], run[-1]) for run in runs[:most])
         rest = sum(map(len, runs[most:]))
         return f"{text} and {rest} more" if rest else text
 
@@ -94,7 +95,16 @@ class Topology:
             text.append(f"  and {sum(len(alike[cells]) for cells in hidden)} more devices")
         return "\n".join(text)
 
+    def _run_label(self, first: int, last: int) -> str:
+        if first == last:
+            return self.labels[first]
+        if self._task_each:
+            return self.labels[first].replace("/device:", f"-{last}/device:")
+        return f"{self.labels[first]}-{self.parsed[last].number}"
+
     def _follows(self, before: int, rank: int) -> bool:
+        if self._task_each:
+            return rank == before + 1
         name = self.parsed[before]
         repeated = self.labels[before].endswith(")") or self.labels[rank].endswith(")")
         return not repeated and self.parsed[rank] == name._replace(number=name.number + 1)

@@ -63,6 +63,12 @@ class Recorder:
             self._events.append(event)
             self._count += 1
 
+    def add(self, event: Event) -> None:
+        """Record an event from another process, which began after all that are here."""
+        with self._lock:
+            self._events.append(event._replace(number=next(_numbers)))
+            self._count += 1
+
     def snapshot(self) -> tuple[list[Event], int]:
         """The events in the order in which they began, and how many older ones were dropped.
 

@@ -1,0 +1,210 @@
+"""The program of each MPI rank: connect to the host, and do as it says until it hangs up."""
+
+import contextlib
+import importlib
+import io
+import json
+import math
+import os
+import socket
+import sys
+import threading
+import traceback
+from functools import partial
+from typing import Any
+
+from device_thread import DeviceThread
+from parallel_device.mpi import store, transfers
+from parallel_device.mpi.channel import Channel
+from parallel_device.mpi.errand import Brief, Errand
+from parallel_device.mpi.launching import spawn
+from parallel_device.mpi.packing import Packed, pack
+from parallel_device.runtime import blas
+from parallel_device.runtime.state import Cell, Value
+from parallel_device.runtime.step import Setting
+from parallel_device.runtime.topology import Topology
+
+_CONNECT_SECONDS = 20.0
+_FINALIZE_SECONDS = 1.0
+
+
+class Worker:
+    """Each `_on_` method handles one message from the host, on the main thread."""
+
+    def __init__(self, channel: Channel, world: Any) -> None:
+        self._channel = channel
+        self._world = world
+        self._device = DeviceThread(f"rank {world.rank}")
+        self._courier = DeviceThread("courier")  # sends large messages once they are matched
+        self.errands: dict[int, Errand] = {}  # unfinished; each use is one step
+        self._parcels: dict[int, list[Any]] = {}  # of the current step
+        self._serial = 0
+        # The last step's assignments. The device's thread sets it before it answers the host,
+        # and the main thread takes it when the host has begun another step.
+        self._pending: tuple[int, dict[Cell, Value]] = (0, {})
+        self._streams = [_Forwarder(channel, name) for name in ("stdout", "stderr")]
+        sys.stdout, sys.stderr = self._streams
+
+    def serve(self) -> None:
+        """Handle messages until the channel ends."""
+        with contextlib.suppress(OSError):
+            while True:
+                self._handle(*self._channel.receive())
+
+    def _handle(self, kind: str, *content: Any) -> None:
+        getattr(self, f"_on_{kind}")(*content)
+
+    def _on_setup(
+        self, _: int, mesh: dict[str, int], seed: int, blas_threads: int | None, keep_alive: float
+    ) -> None:
+        store.here._topology = Topology(mesh, task_each=True)
+        self._setting = Setting(store.here._topology, store.here, seed, math.inf)
+        if blas_threads is not None:
+            blas.limit.request(self, blas_threads)
+            self._device.post(blas.limit.apply_to_this_thread)
+        if keep_alive < math.inf:
+            _give_up_on_silence(self._channel.socket, keep_alive)
+            spawn(self._show_signs_of_life, keep_alive / 4)
+
+    def _on_run(self, number: int, order: Brief, uploads: Packed, call: Packed) -> None:
+        if order.serial != self._serial:
+            (serial, assigned), self._pending = self._pending, (0, {})
+            for cell, value in assigned.items() if serial == order.committed else ():
+                cell.values[self._world.rank] = value
+            self._serial, self._parcels = order.serial, {}
+        self._on_free(0, order.freed)
+        if missing := [folder for folder in order.path if folder not in sys.path]:
+            sys.path[:0] = missing
+            importlib.invalidate_caches()
+        errand = Errand(self._channel, self._world, self._setting, number, order)
+        errand.parcels = self._parcels
+        self.errands[number] = errand
+        self._device.post(partial(errand.run, uploads, call, partial(self._wind_up, number)))
+
+    def _wind_up(self, number: int, errand: Errand) -> None:
+        with errand.step.lock:
+            if not errand.member.abandoned:
+                self._pending = errand.brief.serial, dict(errand.member.assigned)
+        for stream in self._streams:
+            stream.flush()
+        del self.errands[number]
+
+    def _on_reply(self, number: int, *reply: Any) -> None:
+        self.errands[number].replies.put(reply)
+
+    def _on_stop(self, number: int) -> None:
+        if (errand := self.errands.get(number)) is not None:
+            errand.stop()
+
+    def _on_abandon(self, number: int) -> None:
+        if (errand := self.errands.get(number)) is not None:
+            errand.step.stop()
+            errand.step.abandon([errand.member])
+        # Always, since the host counts on a new thread, which it will have initialised.
+        self._device.close(timeout=0)
+        self._device = DeviceThread(self._device.name)
+        self._device.post(blas.limit.apply_to_this_thread)
+
+    def _on_ship(self, _: int, parcel: int, to: int, tag: int) -> None:
+        def ship(leaves: list[Any]) -> None:
+            exchange = transfers.Exchange(self._world, tag)
+            for leaf in leaves:
+                exchange.send(to, leaf)
+            exchange.finish()
+
+        # It is gone only if the receiver was abandoned, and a later step has begun.
+        self._courier.post(partial(ship, self._parcels.pop(parcel, [])))
+
+    def _on_fetch(self, number: int, key: int) -> None:
+        self._channel.send("fetched", number, pack(store.held[key]))
+
+    def _on_ping(self, number: int) -> None:
+        self._channel.send("pong", number)
+
+    def _on_free(self, _: int, keys: list[int]) -> None:
+        for key in keys:
+            store.held.pop(key, None)
+
+    def _show_signs_of_life(self, interval: float) -> None:
+        never = threading.Event()
+        with contextlib.suppress(OSError):
+            while not never.wait(interval):
+                self._channel.send("alive", 0)
+
+
+class _Forwarder(io.TextIOBase):
+    """A standard stream whose lines go to the host's, in order with the step's result."""
+
+    encoding = "utf-8"
+
+    def __init__(self, channel: Channel, name: str) -> None:
+        self._channel = channel
+        self._name = name
+        self._lock = threading.RLock()  # guards `_text`
+        self._text = ""
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 1 if self._name == "stdout" else 2
+
+    def write(self, text: str) -> int:
+        with self._lock:
+            self._text += text
+            if "\n" in text:
+                self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            text, self._text = self._text, ""
+            if text:
+                self._channel.send("print", 0, self._name, text)
+
+
+def _give_up_on_silence(connection: socket.socket, seconds: float) -> None:
+    """Have the kernel end the connection when the host has not acknowledged us for so long."""
+    if connection.family != socket.AF_UNIX and hasattr(socket, "TCP_USER_TIMEOUT"):
+        milliseconds = min(math.ceil(seconds * 1000), 2**31 - 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+
+def _connect(world: Any) -> Channel:
+    line = world.bcast(sys.stdin.readline() if world.rank == 0 else None)
+    if not line.strip():
+        sys.exit("parallel-device: the launcher did not pass its standard input on to rank 0")
+    invitation = json.loads(line)
+    address = invitation["address"]
+    if isinstance(address, str):
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(address)
+    else:
+        connection = socket.create_connection((address[0], address[1]), _CONNECT_SECONDS)
+    channel = Channel(connection, bytes.fromhex(invitation["secret"]), is_host=False)
+    connection.settimeout(None)
+    channel.send(world.rank, world.size)
+    return channel
+
+
+def main() -> None:
+    """Be one device. No thread, however stuck, keeps the process from exiting afterwards."""
+    from mpi4py import MPI  # importing it starts MPI
+
+    try:
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            sys.exit("parallel-device: this MPI does not grant MPI_THREAD_MULTIPLE")
+        worker = Worker(_connect(MPI.COMM_WORLD), MPI.COMM_WORLD)
+        worker.serve()
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+        os._exit(1)
+    if not worker.errands:
+        # It waits for the other ranks, which may be gone.
+        threading.Timer(_FINALIZE_SECONDS, os._exit, [1]).start()
+        MPI.Finalize()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
