@@ -1,6 +1,5 @@
 """The backend whose devices are MPI processes."""
 
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -43,7 +42,6 @@ class MpiBackend(ThreadBackend):
         self._job_now = self._start()
         self._remote_initializer = initializer
         self._ready: set[int] = set()  # the ranks whose thread has run it; each adds itself
-        self._serials = itertools.count(1)
         self._committed = 0
         # Each variable's job and key. Proxies add to it, in one step.
         self._variables: weakref.WeakKeyDictionary[Variable, tuple[Job, int]]
@@ -53,7 +51,9 @@ class MpiBackend(ThreadBackend):
     def launch(self, step: Step) -> None:
         tasks = [member.task for member in step.members if member.task is not None]
         coordinated = isinstance(tasks[0][1], _Coordinator)
-        step.pace = HostPace(self._job_now, next(self._serials), self._committed, not coordinated)
+        step.pace = HostPace(
+            self._job_now, next(self._job_now.numbers), self._committed, not coordinated
+        )
         for member, (context, *task) in zip(
             [] if coordinated else step.members, tasks, strict=False
         ):
@@ -129,7 +129,8 @@ class MpiBackend(ThreadBackend):
             super().close()
 
     def signal_close(self) -> None:
-        self._job_now.signal_close()
+        if self._threads:  # still open
+            self._job_now.signal_close()
         super().signal_close()
 
     def _call(self, task: tuple[Any, ...], keeps_result: bool) -> Any:

@@ -48,11 +48,6 @@ class MpiDevice(ParallelDevice):
         seed: int | None = None,
         **options: Any,
     ) -> None:
-        if isinstance(devices, list | tuple):
-            raise InvalidArgumentError(
-                f"devices={checks.shown(devices)} lists names, but MPI devices are named by their "
-                f"rank. Pass the count, {len(devices)}, or a mesh."
-            )
         if address is not None and not isinstance(address, str):
             raise InvalidArgumentError(f"address must be a string, not {checks.shown(address)}")
         self._hosts, self._launcher, self._address = command.checked_hosts(hosts), launcher, address
@@ -64,6 +59,11 @@ class MpiDevice(ParallelDevice):
         super().__init__(devices, seed=self._seed, **options)
 
     def _make_topology(self, devices: Devices) -> Topology:
+        if isinstance(devices, list | tuple):
+            raise InvalidArgumentError(
+                f"devices={checks.shown(devices)} lists names, but MPI devices are named by their "
+                f"rank. Pass the count, {len(devices)}, or a mesh."
+            )
         return Topology(devices, task_each=True)
 
     def _open_backend(
@@ -74,7 +74,7 @@ class MpiDevice(ParallelDevice):
         if address is None and (self._hosts or self._launcher is not None):
             address = _address_towards(self._hosts[0]) if self._hosts else socket.gethostname()
         launch = Launch(words, len(self), address, self._start_timeout, self._keep_alive)
-        setup = self.mesh, int(self._seed), blas_threads, self._keep_alive
+        setup = int(self._seed), blas_threads, self._keep_alive
         return MpiBackend(self._topology, launch, setup, initializer)
 
     def is_alive(self) -> bool:

@@ -70,7 +70,7 @@ class Job:
         self._closing = False  # only ever set
         for channel in self.channels:
             channel.socket.settimeout(launch.keep_alive if launch.keep_alive < math.inf else None)
-            channel.post("setup", 0, *setup)
+            channel.post("setup", 0, topology, *setup)
         self._readers = [launching.spawn(self._read, rank) for rank in range(launch.count)]
 
     @contextlib.contextmanager
@@ -115,7 +115,7 @@ class Job:
         if self._finish(UnavailableError, text) and not self._closing:
             logger.warning(text)
             self._shut()
-            launching.spawn(self._launcher.end, 0)
+            launching.spawn(self._launcher.end, _EXIT_SECONDS)  # time to say why
 
     def close(self, *, for_restart: bool = False) -> None:
         """End the workers, and wait for that. What they held is gone."""
@@ -136,7 +136,7 @@ class Job:
     def signal_close(self) -> None:
         """Have the workers exit, by closing their channels. It takes no lock."""
         self._closing = True
-        self._launcher.echo = False
+        self._launcher.echo = self._end is not None  # only a lost job has something to say
         self._shut()
 
     def _shut(self) -> None:

@@ -71,7 +71,6 @@ class Launcher:
 
     def end(self, patience: float) -> None:
         """Give it so long to exit, and then end it and the workers."""
-        self.echo = False
         self._reaper.join(patience)
         for number in (signal.SIGTERM, signal.SIGKILL):
             if self._reaper.is_alive():
@@ -138,8 +137,8 @@ def _gather(
             arrival = arrivals.get(timeout=left)
         except queue.Empty:
             return (
-                f"only {len(channels)} called back within start_timeout={launch.timeout:g} s. "
-                "Check that the hosts can be reached without a password, and can reach this machine."
+                f"only {len(channels)} connected within start_timeout={launch.timeout:g} s. "
+                "Check that the hosts let you in without a password, and can reach this machine."
             )
         if arrival is None:
             return (

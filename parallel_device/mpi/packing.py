@@ -35,7 +35,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             if self.maps_by_path and (where := _place_in_file(value)) is not None:
                 return _mapped, (*where, value.shape, value.strides, value.dtype)
-            return _array, (_Data(value), value.flags.writeable)
+            # How NumPy rounds a complex product depends on the strides, so those travel too.
+            strides = value.strides if value.dtype.kind == "c" and not value.flags.forc else None
+            return _array, (_Data(value), value.flags.writeable, strides)
         return super().reducer_override(value)
 
 
@@ -69,7 +71,15 @@ def forwarded(packed: Packed) -> Packed:
     return packed[0], [pickle.PickleBuffer(buffer) for buffer in packed[1]]
 
 
-def _array(array: Array, writeable: bool) -> Array:
+def _array(array: Array, writeable: bool, strides: tuple[int, ...] | None) -> Array:
+    if strides is not None:
+        reaches = [
+            stride * (length - 1) for stride, length in zip(strides, array.shape, strict=True)
+        ]
+        memory = np.empty(sum(map(abs, reaches)) + array.itemsize, np.uint8)
+        offset = -sum(reach for reach in reaches if reach < 0)
+        values, array = array, np.ndarray(array.shape, array.dtype, memory, offset, strides)
+        array[...] = values
     if not writeable:
         array.setflags(write=False)
     return array

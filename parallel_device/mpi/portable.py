@@ -75,15 +75,12 @@ class ErrorRecord:
             cls.of(link, depth + 1) if link is not None and depth < _MAX_CHAIN else None
             for link in (error.__cause__, None if error.__suppress_context__ else error.__context__)
         )
-        text = checks.shown(error)
-        with contextlib.suppress(Exception):
-            text = str(error)
         kind = type(error)
         return cls(
             _try_pack(error),
             _try_pack(kind),
             (kind.__module__, kind.__qualname__),
-            text,
+            _text(error),
             _try_pack(error.args),
             {name: _try_pack(value) for name, value in vars(error).items()},
             error.__traceback__ and tblib.Traceback(error.__traceback__).to_dict(),
@@ -110,7 +107,7 @@ class ErrorRecord:
     def _unpickled(self) -> Any:
         with contextlib.suppress(Exception):
             error = unpack(cast(Packed, self.whole))
-            if str(error) == self.text:  # an `__init__` may have formatted its message twice
+            if _text(error) == self.text:  # an `__init__` may have formatted its message twice
                 return [error]
         return None
 
@@ -124,7 +121,7 @@ class ErrorRecord:
                 arguments = unpack(cast(Packed, self.arguments))
             cast(Any, BaseException.args).__set__(error, arguments)
             self._restore_attributes(error)
-            str(error)
+            str(error)  # it may need an attribute that could not travel
             return [error]
         return None
 
@@ -169,6 +166,13 @@ class Failure:
             member.recent.clear()
             member.recent.extend(RemoteCall(member, record) for record in self.recent)
         member.step.stop()
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return checks.shown(error)
 
 
 def _traceback(record: Any) -> Any:

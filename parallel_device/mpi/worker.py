@@ -55,9 +55,9 @@ class Worker:
         getattr(self, f"_on_{kind}")(*content)
 
     def _on_setup(
-        self, _: int, mesh: dict[str, int], seed: int, blas_threads: int | None, keep_alive: float
+        self, _: int, topology: Topology, seed: int, blas_threads: int | None, keep_alive: float
     ) -> None:
-        store.here._topology = Topology(mesh, task_each=True)
+        store.here._topology = topology
         self._setting = Setting(store.here._topology, store.here, seed, math.inf)
         if blas_threads is not None:
             blas.limit.request(self, blas_threads)

@@ -4,7 +4,8 @@ A test that relies on something that not every backend has says so with `@pytest
 
 - "shared_memory": device code sees the host's own Python objects and memory;
 - "real_time": devices run at the same time as each other and as the host, on the real clock, so
-  device code may block on an event that a sibling sets, or that the host sets after `submit`.
+  device code may block on an event that a sibling sets, or that the host sets after `submit`;
+- "many_devices": dozens of devices are cheap.
 """
 
 import contextlib
@@ -13,10 +14,12 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.simulation import Simulator
+from tests.contract.recycled_mpi import RecycledMpiDevice
 
 BACKENDS = {
-    "threads": (pdev.ParallelDevice, {"shared_memory", "real_time"}),
-    "simulator": (Simulator, {"shared_memory"}),
+    "threads": (pdev.ParallelDevice, {"shared_memory", "real_time", "many_devices"}),
+    "simulator": (Simulator, {"shared_memory", "many_devices"}),
+    "mpi": (RecycledMpiDevice, {"real_time"}),
 }
 
 

@@ -290,6 +290,7 @@ def test_an_exception_that_is_raised_again_tells_of_the_latest_step_only(make_de
     assert error.__notes__[0] == "the user's note"
 
 
+@pytest.mark.needs("many_devices")
 def test_a_report_on_many_devices_fits_a_screen(make_device):
     error = failure(make_device(64), ZeroDivisionError, lambda: pdev.shift(1 / (pdev.rank() - 9)))
     assert len(notes(error).splitlines()) < 10
