@@ -16,10 +16,15 @@ from parallel_device.cli.failures import UsageError
 Program: TypeAlias = Callable[[ParallelDevice], object]
 
 
-def load(target: str, arguments: Sequence[str]) -> Program:
+def load(
+    target: str,
+    arguments: Sequence[str],
+    on_module: Callable[[ModuleType], object] = lambda _: None,
+) -> Program:
     """Load `file.py[:name]` or `package.module[:name]`, with `arguments` as its `sys.argv`.
 
     What the program's own top level raises is passed on, since that is no mistake of usage.
+    `on_module` is called with the loaded module.
     """
     source, colon, name = target.rpartition(":")
     if not colon or os.path.isfile(target) or target.endswith(".py"):
@@ -30,6 +35,7 @@ def load(target: str, arguments: Sequence[str]) -> Program:
         module = _load_file(source)
     else:
         module = _load_module(source)
+    on_module(module)
     return _function(module, source, name)
 
 

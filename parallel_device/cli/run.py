@@ -1,4 +1,4 @@
-"""Run a program on device threads."""
+"""Run a program on device threads, or on MPI processes."""
 
 import argparse
 import contextlib
@@ -6,7 +6,7 @@ import os
 import threading
 
 from parallel_device import InvalidArgumentError, ParallelDevice
-from parallel_device.cli import programs, values
+from parallel_device.cli import backends, values
 from parallel_device.cli.deadline import time_limit
 from parallel_device.cli.failures import UsageError
 
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--devices", type=values.devices, help=f"{values.DEVICE_FORMS} (default: one a core)"
     )
+    backends.add_arguments(parser)
     parser.add_argument(
         "--timeout", type=values.seconds, metavar="SECONDS", help="limit the whole program"
     )
@@ -30,12 +31,7 @@ def perform(options: argparse.Namespace) -> None:
     """Load the program, and call it with an open device."""
     trace = _Trace(options.trace)
     with time_limit(options.timeout, before_exit=trace.finish):
-        # Loading comes first, so that the BLAS limit covers the libraries that it imports.
-        program = programs.load(options.program, options.arguments)
-        try:
-            device = ParallelDevice(options.devices)
-        except InvalidArgumentError as error:
-            raise UsageError(f"argument --devices: {error}") from None
+        program, device = backends.load_and_open(options)
         try:
             # The device closes first, so that the trace shows how its last steps ended.
             with device:

@@ -1,0 +1,65 @@
+"""Choosing what `run` runs on: threads, or MPI processes."""
+
+import argparse
+
+from parallel_device import InvalidArgumentError, ParallelDevice
+from parallel_device.cli import programs
+from parallel_device.cli.failures import UsageError
+from parallel_device.cli.programs import Program
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare `--backend` and the options that go with it."""
+    parser.add_argument(
+        "--backend",
+        choices=_BACKENDS,
+        default="threads",
+        help="what a device is (default: threads)",
+    )
+    parser.add_argument(
+        "--hosts",
+        type=lambda text: [host.strip() for host in text.split(",")],
+        metavar="A,B",
+        help="for mpi, the machines to run on (default: this one)",
+    )
+    parser.add_argument(
+        "--launcher",
+        metavar="COMMAND",
+        help='for mpi, what starts the job, such as "srun -n {n}" (default: mpiexec)',
+    )
+
+
+def load_and_open(options: argparse.Namespace) -> tuple[Program, ParallelDevice]:
+    """The program, and the device to call it with."""
+    return _BACKENDS[options.backend](options)
+
+
+def _on_threads(options: argparse.Namespace) -> tuple[Program, ParallelDevice]:
+    for name in "hosts", "launcher":
+        if getattr(options, name) is not None:
+            raise UsageError(f"argument --{name}: it is for MPI. Add --backend mpi.")
+    # Loading comes first, so that the BLAS limit covers the libraries that it imports.
+    program = programs.load(options.program, options.arguments)
+    try:
+        return program, ParallelDevice(options.devices)
+    except InvalidArgumentError as error:
+        raise UsageError(f"argument --devices: {error}") from None
+
+
+def _on_mpi(options: argparse.Namespace) -> tuple[Program, ParallelDevice]:
+    try:
+        from parallel_device.mpi import MpiDevice
+    except ImportError as error:
+        raise UsageError(f"argument --backend: {error}") from None
+    from cloudpickle import register_pickle_by_value
+
+    # The program's functions travel as a script's do. Were workers to import it, each would run
+    # its top level again, without its arguments, and miss what `main` has set in its globals.
+    program = programs.load(options.program, options.arguments, register_pickle_by_value)
+    try:
+        return program, MpiDevice(options.devices, hosts=options.hosts, launcher=options.launcher)
+    except InvalidArgumentError as error:  # it names the argument
+        raise UsageError(str(error)) from None
+
+
+_BACKENDS = {"threads": _on_threads, "mpi": _on_mpi}
