@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import signal
 import socket
 import sys
 import threading
@@ -200,8 +201,9 @@ def main() -> None:
         traceback.print_exc(file=sys.__stderr__)
         os._exit(1)
     if not worker.errands:
-        # It waits for the other ranks, which may be gone.
-        threading.Timer(_FINALIZE_SECONDS, os._exit, [1]).start()
+        # It waits for the other ranks, which may be gone, and holds the GIL: no thread can end it.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, _FINALIZE_SECONDS)
         MPI.Finalize()
     os._exit(0)
 
