@@ -24,7 +24,7 @@ import pytest
 
 import device_thread
 import parallel_device as pdev
-from parallel_device import autodiff, simulation, stress
+from parallel_device import autodiff, mpi, simulation, stress
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -106,7 +106,7 @@ def test_the_readme_lists_every_page():
 def test_the_api_page_names_every_export_and_its_members():
     named = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
     public = set()
-    for package in pdev, autodiff, simulation, stress, device_thread:
+    for package in pdev, autodiff, mpi, simulation, stress, device_thread:
         for name in package.__all__:
             public.add(name)
             if inspect.isclass(export := getattr(package, name)):
