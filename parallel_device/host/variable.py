@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -103,15 +103,12 @@ class Variable(trees.PerDevice):
         """Refuse a read whose result would depend on which device happened to take a chunk."""
         if self._alike_in is not None and self._alike_in() is member.step:
             return  # chunks cannot assign
-        for first, *others in zip(
-            *(leaves for leaves, _ in self._cell.values.values()), strict=True
-        ):
-            if not all(other is first or _is_same(first, other) for other in others):
-                raise InvalidArgumentError(
-                    f"a Variable that differs between devices was read inside {member.alone}, "
-                    "which any device may be the one to run. Read its .value on the host, and "
-                    "capture one device's part of that."
-                )
+        if self._cell.differs_elsewhere or not are_alike(self._cell.values.values()):
+            raise InvalidArgumentError(
+                f"a Variable that differs between devices was read inside {member.alone}, "
+                "which any device may be the one to run. Read its .value on the host, and "
+                "capture one device's part of that."
+            )
         self._alike_in = weakref.ref(member.step)
 
     def _change(self, call: str, x: Any) -> None:
@@ -163,6 +160,13 @@ def empty_variable(device: ParallelDevice) -> Variable:
     variable = object.__new__(Variable)
     variable._device, variable._cell, variable._alike_in = device, Cell(), None
     return variable
+
+
+def are_alike(values: Iterable[Value]) -> bool:
+    """Whether the devices' values of one variable are equal. It holds two of them at a time."""
+    each = (leaves for leaves, _ in values)
+    first = next(each)
+    return all(a is b or _is_same(a, b) for rest in each for a, b in zip(first, rest, strict=True))
 
 
 def _placed(device: ParallelDevice, x: Any, call: str) -> tuple[Any, list[bool]]:

@@ -39,10 +39,9 @@ class MpiBackend(ThreadBackend):
         initializer: Callable[[], object] | None,
     ) -> None:
         self._start = partial(Job, launch, topology, setup)
-        self._job_now = self._start()
+        self._count = launch.count
         self._remote_initializer = initializer
-        self._ready: set[int] = set()  # the ranks whose thread has run it; each adds itself
-        self._committed = 0
+        self._begin_job()
         # Each variable's job and key. Proxies add to it, in one step.
         self._variables: weakref.WeakKeyDictionary[Variable, tuple[Job, int]]
         self._variables = weakref.WeakKeyDictionary()
@@ -51,9 +50,7 @@ class MpiBackend(ThreadBackend):
     def launch(self, step: Step) -> None:
         tasks = [member.task for member in step.members if member.task is not None]
         coordinated = isinstance(tasks[0][1], _Coordinator)
-        step.pace = HostPace(
-            self._job_now, next(self._job_now.numbers), self._committed, not coordinated
-        )
+        step.pace = HostPace(self._job_now, self._committed, self._abandoned, not coordinated)
         for member, (context, *task) in zip(
             [] if coordinated else step.members, tasks, strict=False
         ):
@@ -64,15 +61,12 @@ class MpiBackend(ThreadBackend):
         super().wait(step)
         pace = step.pace
         if step.stopped and isinstance(pace, HostPace):
-            with step.lock:
-                conversations = dict(pace.conversations)
             for member in step.members:
                 if member.stack is not None:
                     member.stack = pace.stacks.get(member.rank, ())
                 if member.abandoned:
-                    self._ready.discard(member.rank)
-                    if member.rank in conversations:
-                        conversations[member.rank].post("abandon")
+                    self._abandoned[member.rank] = pace.serial
+                    pace.job.channels[member.rank].post("abandon", pace.serial)
 
     def commit(self, step: Step) -> None:
         # Workers hear of it with the next step, which every read of a variable is.
@@ -108,7 +102,7 @@ class MpiBackend(ThreadBackend):
         """Whether every worker answers."""
         try:
             with ExitStack() as stack:
-                ranks = range(len(self._names))
+                ranks = range(self._count)
                 workers = [stack.enter_context(self._job_now.conversation(r)) for r in ranks]
                 for worker in workers:
                     worker.say("ping")
@@ -119,8 +113,7 @@ class MpiBackend(ThreadBackend):
     def restart(self) -> None:
         """Replace the job. The caller has the turn."""
         self._job_now.close(for_restart=True)
-        self._ready.clear()
-        self._job_now = self._start()
+        self._begin_job()
 
     def close(self) -> None:
         try:
@@ -133,17 +126,24 @@ class MpiBackend(ThreadBackend):
             self._job_now.signal_close()
         super().signal_close()
 
+    def _begin_job(self) -> None:
+        self._job_now = self._start()
+        self._committed, self._abandoned = 0, [0] * self._count  # as in `History`
+        # The workers' threads that have run the initializer. Each proxy adds its own, in one step.
+        self._ready: set[tuple[int, int]] = set()
+
     def _call(self, task: tuple[Any, ...], keeps_result: bool) -> Any:
         member = current_member("a step")
         pace = member.step.pace
         assert isinstance(pace, HostPace)
         proxy = Proxy(member, pace, self._variable_key)
-        initializer = None if member.rank in self._ready else self._remote_initializer
+        ready, thread = self._ready, (member.rank, pace.histories[member.rank].abandoned)
+        initializer = None if thread in ready else self._remote_initializer
         try:
             return proxy.call(task, keeps_result, initializer)
         finally:
-            if proxy.initialized and not member.abandoned:
-                self._ready.add(member.rank)
+            if proxy.initialized:
+                ready.add(thread)
 
     def _handle(self, rank: int, component: Any) -> Any:
         if type(component) is ParallelTensor:

@@ -11,7 +11,7 @@ from typing import Any
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError, UnavailableError
 
-_HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}(:[0-9]{1,5})?")
+_HOST = re.compile(r"\w[\w-]{0,62}(\.[\w-]{1,63})*\.?(:\d{1,5})?", re.ASCII)
 
 
 def checked_hosts(hosts: Any) -> tuple[str, ...]:

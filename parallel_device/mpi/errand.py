@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,14 +32,22 @@ _KEPT_BYTES = 4096  # a smaller result goes back with the answer, since it is li
 _keys = itertools.count(-1, -1)
 
 
+class History(NamedTuple):
+    """Serial numbers of steps. Each request has them, so no message depends on an earlier one."""
+
+    current: int
+    committed: int  # the last step whose assignments last
+    abandoned: int  # the last in which the host gave up on this worker's thread
+
+
 @dataclass
 class Brief:
     """What the host says about an errand, besides its function."""
 
-    serial: int  # of the step
-    committed: int  # the serial of the last step whose assignments last
+    history: History
     freed: list[int]
     path: list[str]
+    folder: str | None  # the host's working directory
     step_id: int | None
     origin: sites.Site | None
     alone: str | None

@@ -17,12 +17,21 @@ from device_thread.errors import (
     FailedPreconditionError,
     ParallelDeviceError,
     UnavailableError,
+    brief,
 )
 from parallel_device.mpi import launching
 from parallel_device.mpi.launching import Launch
 from parallel_device.runtime.topology import Topology
 
 _EXIT_SECONDS = 2.0
+_RESTARTED = (
+    DataLossError,
+    "a tensor or variable was lost in device.restart(). Load it from a checkpoint.",
+)
+_CLOSED = (
+    FailedPreconditionError,
+    "the MpiDevice is closed, and its data is gone. Unpack it inside the `with`.",
+)
 
 
 class Conversation:
@@ -104,10 +113,12 @@ class Job:
         assert self._end is not None
         return self._end[0](self._end[1])
 
-    def lose(self, rank: int, why: OSError) -> None:
+    def lose(self, rank: int, why: Exception) -> None:
         """End the job because a worker cannot be reached."""
         silent = isinstance(why, TimeoutError)
         what = f"was silent for keep_alive={self._keep_alive:g} s" if silent else "has ended"
+        if not isinstance(why, OSError):
+            what = f"sent what the host could not take ({brief(why)})"
         text = (
             f"lost the MPI job: the worker {self._topology.names[rank]} {what}. "
             "Call device.restart(), and load a checkpoint."
@@ -120,16 +131,12 @@ class Job:
     def close(self, *, for_restart: bool = False) -> None:
         """End the workers, and wait for that. What they held is gone."""
         healthy = self._end is None
-        self.signal_close()
-        self._finish(FailedPreconditionError, "")
-        if for_restart:
-            text = "a tensor or variable was lost in device.restart(). Load it from a checkpoint."
-            self._end = DataLossError, text
-        else:
-            text = "the MpiDevice is closed, and its data is gone. Unpack it inside the `with`."
-            self._end = FailedPreconditionError, text
-        self._launcher.end(_EXIT_SECONDS if healthy else 0)
+        end = _RESTARTED if for_restart else _CLOSED
+        self._launcher.echo = not healthy
+        self._finish(*end)
+        self._end = end  # even if it had been lost
         self._shut()
+        self._launcher.end(_EXIT_SECONDS if healthy else 0)
         for reader in self._readers:
             reader.join()
 
@@ -158,7 +165,7 @@ class Job:
         try:
             while True:
                 self._dispatch(rank, *channel.receive())
-        except OSError as error:
+        except Exception as error:
             self.lose(rank, error)
         finally:
             channel.dispose()

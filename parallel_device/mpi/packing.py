@@ -6,6 +6,7 @@ So whatever goes wrong with them is an error of the step, and never of the chann
 import io
 import marshal
 import mmap
+import os
 import pickle
 from collections.abc import Callable
 from types import CodeType
@@ -45,7 +46,12 @@ class _Data:
     """An array that NumPy pickles out of band."""
 
     def __init__(self, array: Array) -> None:
-        self._array = np.asarray(array) if array.flags.forc else np.array(array, order="C")
+        self._array = np.asarray(array)
+        if not array.flags.forc:
+            # As bytes, which keeps a record's padding. The axes keep their order in memory,
+            # which decides how a sum along one of them rounds.
+            raw = self._array.view(f"V{array.itemsize}") if array.dtype.names else self._array
+            self._array = raw.copy(order="K").view(array.dtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._array.__reduce_ex__(protocol)
@@ -93,7 +99,19 @@ def _place_in_file(array: Array) -> tuple[str, int] | None:
     is_mapped = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)
     if not (is_mapped and root.mode == "r" and root.filename and array.size):
         return None
+    if not _is_still_at(root.base, str(root.filename)):
+        return None
     return str(root.filename), root.offset + array.ctypes.data - root.ctypes.data
+
+
+def _is_still_at(mapping: mmap.mmap, path: str) -> bool:
+    """Whether the mapped file has not been removed or replaced. Only Linux can tell for sure."""
+    start = np.frombuffer(mapping, np.uint8).ctypes.data
+    end = start + len(mapping) + -len(mapping) % mmap.PAGESIZE
+    try:
+        return os.readlink(f"/proc/self/map_files/{start:x}-{end:x}") == os.path.realpath(path)
+    except OSError:
+        return os.path.exists(path) and os.path.getsize(path) == mapping.size()
 
 
 def _mapped(path: str, offset: int, shape: Any, strides: Any, dtype: Any) -> Array:

@@ -1,7 +1,9 @@
 """Errors, lines and calls in forms that can cross to another process."""
 
 import contextlib
+import traceback
 from dataclasses import dataclass
+from types import TracebackType
 from typing import Any, NamedTuple, cast
 
 import tblib
@@ -63,7 +65,7 @@ class ErrorRecord:
     text: str
     arguments: Packed | None
     attributes: dict[str, Packed | None]
-    traceback: Any
+    frames: list[Any]  # flat, since a traceback may be deeper than recursion can go
     cause: "ErrorRecord | None"
     context: "ErrorRecord | None"
     suppress_context: bool
@@ -83,7 +85,7 @@ class ErrorRecord:
             _text(error),
             _try_pack(error.args),
             {name: _try_pack(value) for name, value in vars(error).items()},
-            error.__traceback__ and tblib.Traceback(error.__traceback__).to_dict(),
+            _frames(error.__traceback__),
             cause,
             context,
             error.__suppress_context__,
@@ -97,7 +99,7 @@ class ErrorRecord:
             ("__cause__", self.cause and self.cause.rebuild()),
             ("__context__", self.context and self.context.rebuild()),
             ("__suppress_context__", self.suppress_context),
-            ("__traceback__", self.traceback and _traceback(self.traceback)),
+            ("__traceback__", _traceback(self.frames)),
         ):
             getattr(BaseException, name).__set__(error, value)  # even if its class is frozen
         return cast(BaseException, error)
@@ -175,8 +177,19 @@ def _text(error: BaseException) -> str:
         return checks.shown(error)
 
 
-def _traceback(record: Any) -> Any:
-    return tblib.Traceback.from_dict(record).as_traceback()
+def _frames(head: TracebackType | None) -> list[Any]:
+    return [
+        tblib.Traceback(TracebackType(None, frame, frame.f_lasti, line or 0)).to_dict()
+        for frame, line in traceback.walk_tb(head)
+    ]
+
+
+def _traceback(frames: list[Any]) -> TracebackType | None:
+    head = None
+    for frame in reversed(frames):
+        entry = tblib.Traceback.from_dict(frame).as_traceback()
+        entry.tb_next, head = head, entry
+    return head
 
 
 def _try_pack(value: Any) -> Packed | None:

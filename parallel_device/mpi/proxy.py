@@ -4,7 +4,9 @@ So matching, diagnosis and the choice among errors are the same code as on threa
 """
 
 import functools
+import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +20,9 @@ from device_thread.errors import (
 )
 from parallel_device.host.device import ParallelDevice
 from parallel_device.host.tensor import ParallelTensor
-from parallel_device.host.variable import Variable
+from parallel_device.host.variable import Variable, are_alike
 from parallel_device.mpi import pieces, portable, store
-from parallel_device.mpi.errand import Brief
+from parallel_device.mpi.errand import Brief, History
 from parallel_device.mpi.handles import Handle
 from parallel_device.mpi.job import Conversation, Job
 from parallel_device.mpi.packing import Packed, forwarded, pack, unpack
@@ -34,6 +36,7 @@ from parallel_device.runtime.mailbox import Message, Tag
 from parallel_device.runtime.member import Member
 from parallel_device.runtime.pace import Pace
 from parallel_device.runtime.rendezvous import Meeting
+from parallel_device.runtime.state import Value
 from parallel_device.runtime.trace import Event
 
 _TAGS = 32_000  # MPI promises no more
@@ -44,15 +47,16 @@ class HostPace(Pace):
 
     crew_size = 1
 
-    def __init__(self, job: Job, serial: int, committed: int, can_assign: bool) -> None:
+    def __init__(self, job: Job, committed: int, abandoned: list[int], can_assign: bool) -> None:
         self.job = job
-        self.serial = serial
-        self.committed = committed
+        self.serial = next(job.numbers)
+        self.histories = [History(self.serial, committed, serial) for serial in abandoned]
         self.can_assign = can_assign
-        self.conversations: dict[int, Conversation] = {}  # the open ones
         self.stacks: dict[int, tuple[sites.Site, ...]] = {}
         self.orders: dict[int, Orders] = {}
         self._large: dict[Meeting, list[int]] = {}
+        self._comparing = threading.Lock()  # guards `_differs`
+        self._differs: dict[int, bool] = {}
 
     def park(self, member: Member) -> None:
         member.gate.park()  # the worker traces its own waits
@@ -76,6 +80,20 @@ class HostPace(Pace):
         """A tag that no transfer under way has."""
         return next(self.job.numbers) % _TAGS
 
+    def differs(self, key: int) -> bool:
+        """Whether a variable differed between the workers when the step began."""
+        with self._comparing:
+            if key not in self._differs:
+                values = (self._read(rank, key) for rank in range(len(self.histories)))
+                self._differs[key] = not are_alike(values)
+            return self._differs[key]
+
+    def _read(self, rank: int, key: int) -> Value:
+        with self.job.conversation(rank) as worker:
+            worker.say("read", key, self.histories[rank])
+            value: Value = unpack(worker.hear()[1])
+        return value
+
 
 class Proxy:
     """One errand, on the host. `variable_key` gives the key by which workers know a variable."""
@@ -98,17 +116,13 @@ class Proxy:
             arrays = {key: handle.local for key, handle in self._uploads.items()}
             began = pace.now(member)
             worker.say("run", order, pack(arrays, maps_by_path=True), call)
-            with step.lock:
-                pace.conversations[member.rank] = worker
-                missed = member.abandoned
             token = step.on_stop(functools.partial(worker.post, "stop"))
             if token is None:
-                worker.post("abandon" if missed else "stop")
+                worker.post("stop")
             try:
                 result, failure, events = self._serve(worker)
             finally:
                 step.cancellation.try_deregister(token)
-                del pace.conversations[member.rank]
         self._record(events, began)
         value = None if result is None else self._adopt(result)
         if failure is not None:
@@ -125,11 +139,11 @@ class Proxy:
     def _brief(self, keeps_result: bool, initializer: Any) -> Brief:
         member, pace, step = self._member, self._pace, self._member.step
         return Brief(
-            serial=pace.serial,
-            committed=pace.committed,
+            history=pace.histories[member.rank],
             initializer=initializer and self._pack(initializer, "the initializer"),
             freed=pace.job.take_freed(member.rank),
             path=sys.path,
+            folder=_working_directory(),
             step_id=step.id,
             origin=portable.site(step.origin),
             alone=member.alone,
@@ -206,7 +220,8 @@ class Proxy:
             if value.device._topology is not self._member.step.topology:
                 raise _not_nested(f"a {kind.__name__} of another device")
             if kind is Variable:
-                return store.variable, (self._variable_key(value),)
+                key = self._variable_key(value)
+                return store.variable, (key, self._member.anonymous and self._pace.differs(key))
             rank, held = value._local_rank(), enumerate(value._components)
             return store.tensor, ([x if r == rank else Phantom(x.shape, x.dtype) for r, x in held],)
         if isinstance(value, ParallelDevice):
@@ -233,6 +248,13 @@ class Proxy:
 @functools.lru_cache(maxsize=1024)
 def _group(ranks: tuple[int, ...]) -> Group:
     return Group(list(ranks))
+
+
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been removed
+        return None
 
 
 def _not_nested(what: str) -> InvalidArgumentError:

@@ -44,9 +44,10 @@ def array(key: int) -> Any:
     return held[key]
 
 
-def variable(key: int) -> Variable:
-    """This rank's part of a variable."""
+def variable(key: int, differs: bool) -> Variable:
+    """This rank's part of a variable. Only for a chunk does the host find out if it `differs`."""
     found: Variable = held.setdefault(key, empty_variable(cast(Any, here)))
+    found._cell.differs_elsewhere = differs
     return found
 
 

@@ -6,20 +6,23 @@ import io
 import json
 import math
 import os
+import re
 import signal
 import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from device_thread import DeviceThread
 from parallel_device.mpi import store, transfers
 from parallel_device.mpi.channel import Channel
-from parallel_device.mpi.errand import Brief, Errand
+from parallel_device.mpi.errand import Brief, Errand, History
 from parallel_device.mpi.launching import spawn
 from parallel_device.mpi.packing import Packed, pack
+from parallel_device.mpi.portable import Failure
 from parallel_device.runtime import blas
 from parallel_device.runtime.state import Cell, Value
 from parallel_device.runtime.step import Setting
@@ -39,7 +42,7 @@ class Worker:
         self._courier = DeviceThread("courier")  # sends large messages once they are matched
         self.errands: dict[int, Errand] = {}  # unfinished; each use is one step
         self._parcels: dict[int, list[Any]] = {}  # of the current step
-        self._serial = 0
+        self._serial = self._abandoned = 0  # as in `History`
         # The last step's assignments. The device's thread sets it before it answers the host,
         # and the main thread takes it when the host has begun another step.
         self._pending: tuple[int, dict[Cell, Value]] = (0, {})
@@ -68,24 +71,36 @@ class Worker:
             spawn(self._show_signs_of_life, keep_alive / 4)
 
     def _on_run(self, number: int, order: Brief, uploads: Packed, call: Packed) -> None:
-        if order.serial != self._serial:
-            (serial, assigned), self._pending = self._pending, (0, {})
-            for cell, value in assigned.items() if serial == order.committed else ():
-                cell.values[self._world.rank] = value
-            self._serial, self._parcels = order.serial, {}
         self._on_free(0, order.freed)
+        if order.history.current <= self._abandoned:  # it was overtaken on its way
+            self._channel.send("done", number, None, Failure(None, 0, False, None, []), [])
+            return
+        self._catch_up(order.history)
+        if order.folder is not None:
+            with contextlib.suppress(OSError):  # another machine may not have it
+                os.chdir(order.folder)
         if missing := [folder for folder in order.path if folder not in sys.path]:
             sys.path[:0] = missing
             importlib.invalidate_caches()
         errand = Errand(self._channel, self._world, self._setting, number, order)
         errand.parcels = self._parcels
         self.errands[number] = errand
-        self._device.post(partial(errand.run, uploads, call, partial(self._wind_up, number)))
+        wind_up = partial(self._wind_up, number)
+        self._device.post(partial(_or_exit, errand.run, uploads, call, wind_up))
+
+    def _catch_up(self, history: History) -> None:
+        """Settle the steps before the current one."""
+        self._on_abandon(history.abandoned)
+        if history.current > self._serial:
+            (serial, assigned), self._pending = self._pending, (0, {})
+            for cell, value in assigned.items() if serial == history.committed else ():
+                cell.values[self._world.rank] = value
+            self._serial, self._parcels = history.current, {}
 
     def _wind_up(self, number: int, errand: Errand) -> None:
         with errand.step.lock:
             if not errand.member.abandoned:
-                self._pending = errand.brief.serial, dict(errand.member.assigned)
+                self._pending = errand.brief.history.current, dict(errand.member.assigned)
         for stream in self._streams:
             stream.flush()
         del self.errands[number]
@@ -97,8 +112,11 @@ class Worker:
         if (errand := self.errands.get(number)) is not None:
             errand.stop()
 
-    def _on_abandon(self, number: int) -> None:
-        if (errand := self.errands.get(number)) is not None:
+    def _on_abandon(self, serial: int) -> None:
+        if serial <= self._abandoned:
+            return
+        self._abandoned = serial
+        for errand in self.errands.copy().values():
             errand.step.stop()
             errand.step.abandon([errand.member])
         # Always, since the host counts on a new thread, which it will have initialised.
@@ -114,10 +132,15 @@ class Worker:
             exchange.finish()
 
         # It is gone only if the receiver was abandoned, and a later step has begun.
-        self._courier.post(partial(ship, self._parcels.pop(parcel, [])))
+        self._courier.post(partial(_or_exit, ship, self._parcels.pop(parcel, [])))
 
     def _on_fetch(self, number: int, key: int) -> None:
         self._channel.send("fetched", number, pack(store.held[key]))
+
+    def _on_read(self, number: int, key: int, history: History) -> None:
+        self._catch_up(history)
+        values = store.held[key]._cell.values if key in store.held else {}
+        self._channel.send("value", number, pack(values.get(self._world.rank, ([], None))))
 
     def _on_ping(self, number: int) -> None:
         self._channel.send("pong", number)
@@ -164,11 +187,35 @@ class _Forwarder(io.TextIOBase):
                 self._channel.send("print", 0, self._name, text)
 
 
+def _or_exit(fn: Callable[..., object], *args: Any) -> None:
+    """Run work that others wait for. If it breaks, a lost worker is better than a hang."""
+    try:
+        fn(*args)
+    except OSError:
+        pass  # the channel has ended, and the main thread is leaving
+    except BaseException:
+        _crash()
+
+
+def _crash() -> NoReturn:
+    traceback.print_exc(file=sys.__stderr__)
+    os._exit(1)
+
+
 def _give_up_on_silence(connection: socket.socket, seconds: float) -> None:
     """Have the kernel end the connection when the host has not acknowledged us for so long."""
     if connection.family != socket.AF_UNIX and hasattr(socket, "TCP_USER_TIMEOUT"):
         milliseconds = min(math.ceil(seconds * 1000), 2**31 - 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+
+def _unlink_shared_memory(world: Any) -> None:
+    """MPICH removes its files only in a clean exit. Once all have mapped them, none is needed."""
+    world.Barrier()
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for path in re.findall(rb" (/dev/shm/mpich_\w+)\n", maps.read()):
+            with contextlib.suppress(OSError):  # a sibling was first
+                os.unlink(path)
 
 
 def _connect(world: Any) -> Channel:
@@ -179,7 +226,12 @@ def _connect(world: Any) -> Channel:
     address = invitation["address"]
     if isinstance(address, str):
         connection = socket.socket(socket.AF_UNIX)
-        connection.connect(address)
+        try:
+            connection.connect(address)
+        except ConnectionRefusedError:  # the host was killed, and could not tidy up
+            os.unlink(address)
+            os.rmdir(os.path.dirname(address))
+            raise
     else:
         connection = socket.create_connection((address[0], address[1]), _CONNECT_SECONDS)
     channel = Channel(connection, bytes.fromhex(invitation["secret"]), is_host=False)
@@ -193,13 +245,13 @@ def main() -> None:
     from mpi4py import MPI  # importing it starts MPI
 
     try:
+        _unlink_shared_memory(MPI.COMM_WORLD)
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
             sys.exit("parallel-device: this MPI does not grant MPI_THREAD_MULTIPLE")
         worker = Worker(_connect(MPI.COMM_WORLD), MPI.COMM_WORLD)
         worker.serve()
     except BaseException:
-        traceback.print_exc(file=sys.__stderr__)
-        os._exit(1)
+        _crash()
     if not worker.errands:
         # It waits for the other ranks, which may be gone, and holds the GIL: no thread can end it.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

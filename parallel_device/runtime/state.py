@@ -20,10 +20,11 @@ Value: TypeAlias = tuple[list[Leaf], Structure]
 class Cell:
     """One value for each rank. Only `commit` writes it, and never while a step is running."""
 
-    __slots__ = ("values",)
+    __slots__ = ("differs_elsewhere", "values")
 
     def __init__(self) -> None:
         self.values: dict[int, Value] = {}
+        self.differs_elsewhere = False  # told to a process that holds only its own rank's value
 
     def read(self, member: Member) -> Value:
         """The value as this member sees it, its own assignments included."""

@@ -62,6 +62,8 @@ class Topology:
         self.names = tuple(map(str, self.parsed))
         one_task = len({name.task for name in self.parsed}) == 1
         short = [str(name._replace(task="") if one_task else name) for name in self.parsed]
+        if task_each:  # only the task tells them apart
+            short = [f"task:{rank}" for rank in range(self.size)]
         uses = Counter(short)
         self.labels = tuple(
             label if uses[label] == 1 else f"{label} (rank {rank})"
@@ -98,9 +100,7 @@ class Topology:
     def _run_label(self, first: int, last: int) -> str:
         if first == last:
             return self.labels[first]
-        if self._task_each:
-            return self.labels[first].replace("/device:", f"-{last}/device:")
-        return f"{self.labels[first]}-{self.parsed[last].number}"
+        return f"{self.labels[first]}-{last if self._task_each else self.parsed[last].number}"
 
     def _follows(self, before: int, rank: int) -> bool:
         if self._task_each:

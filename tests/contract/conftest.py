@@ -13,6 +13,7 @@ import contextlib
 import pytest
 
 import parallel_device as pdev
+from parallel_device.mpi.proxy import HostPace
 from parallel_device.simulation import Simulator
 from tests.contract.recycled_mpi import RecycledMpiDevice
 
@@ -29,6 +30,15 @@ def pytest_generate_tests(metafunc):
         able = {name: kind for name, (kind, has) in BACKENDS.items() if needs <= has}
         assert able, f"no backend has {needs}"
         metafunc.parametrize("backend", able.values(), ids=able.keys())
+
+
+@pytest.fixture
+def message_limit(backend, monkeypatch):
+    """How many messages a sender may have in flight. Fewer where each takes a round trip."""
+    if backend is not RecycledMpiDevice:
+        return 10_000
+    monkeypatch.setattr(HostPace, "buffer_messages", 200)
+    return 200
 
 
 @pytest.fixture

@@ -373,9 +373,9 @@ def test_small_sends_may_cross(make_device):
     assert make_device(2).collect(step) == [1, 0]
 
 
-def test_sends_that_outgrow_the_buffer_are_a_deadlock_and_no_hang(make_device):
+def test_sends_that_outgrow_the_buffer_are_a_deadlock_and_no_hang(make_device, message_limit):
     def step():
-        for _ in range(10_001):
+        for _ in range(message_limit + 1):
             pdev.send(0, 1 - pdev.rank())
 
     assert "send" in str(failure(make_device(2), pdev.DeadlockError, step))

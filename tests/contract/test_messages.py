@@ -66,8 +66,10 @@ def test_a_device_may_send_to_itself(make_device):
     assert make_device(1).collect(lambda: pdev.send(5, 0) or pdev.recv(0)) == [5]
 
 
-@pytest.mark.parametrize(("count", "nbytes"), [(10_000, 1), (4, 16 << 20)])
-def test_sends_are_buffered_up_to_the_limit_and_then_wait(make_device, count, nbytes):
+@pytest.mark.parametrize("nbytes", [1, 16 << 20])
+def test_sends_are_buffered_up_to_the_limit_and_then_wait(make_device, message_limit, nbytes):
+    count = min(message_limit, (64 << 20) // nbytes)
+
     def run(extra, receiver_waits):
         sizes = [nbytes] * count + [1] * extra
         if pdev.rank() == 0:
