@@ -69,6 +69,7 @@ class ErrorRecord:
     cause: "ErrorRecord | None"
     context: "ErrorRecord | None"
     suppress_context: bool
+    group: "tuple[str, list[ErrorRecord]] | None"  # an exception group's message and members
 
     @classmethod
     def of(cls, error: BaseException, depth: int = 0) -> "ErrorRecord":
@@ -77,7 +78,9 @@ class ErrorRecord:
             cls.of(link, depth + 1) if link is not None and depth < _MAX_CHAIN else None
             for link in (error.__cause__, None if error.__suppress_context__ else error.__context__)
         )
-        kind = type(error)
+        kind, group = type(error), None
+        if isinstance(error, BaseExceptionGroup) and depth < _MAX_CHAIN:
+            group = error.message, [cls.of(member, depth + 1) for member in error.exceptions]
         return cls(
             _try_pack(error),
             _try_pack(kind),
@@ -89,11 +92,12 @@ class ErrorRecord:
             cause,
             context,
             error.__suppress_context__,
+            group,
         )
 
     def rebuild(self) -> BaseException:
         """On the host: the same class and message, and as many attributes as could travel."""
-        error = self._unpickled() or self._assembled() or self._stand_in()
+        error = self._regrouped() or self._unpickled() or self._assembled() or self._stand_in()
         error = error[0]
         for name, value in (
             ("__cause__", self.cause and self.cause.rebuild()),
@@ -105,6 +109,18 @@ class ErrorRecord:
         return cast(BaseException, error)
 
     # Each gives the error in a list, because an exception may be false.
+
+    def _regrouped(self) -> Any:
+        """A group, whose members would lose their tracebacks in a pickle."""
+        if self.group is None:
+            return None
+        arguments = self.group[0], [member.rebuild() for member in self.group[1]]
+        try:
+            error = BaseExceptionGroup.__new__(unpack(cast(Packed, self.kind)), *arguments)
+        except Exception:
+            error = BaseExceptionGroup(*arguments)
+        self._restore_attributes(error)
+        return [error]
 
     def _unpickled(self) -> Any:
         with contextlib.suppress(Exception):

@@ -1,5 +1,6 @@
 """The program of each MPI rank: connect to the host, and do as it says until it hangs up."""
 
+import codecs
 import contextlib
 import importlib
 import io
@@ -39,14 +40,13 @@ class Worker:
         self._channel = channel
         self._world = world
         self._device = DeviceThread(f"rank {world.rank}")
-        self._courier = DeviceThread("courier")  # sends large messages once they are matched
         self.errands: dict[int, Errand] = {}  # unfinished; each use is one step
         self._parcels: dict[int, list[Any]] = {}  # of the current step
         self._serial = self._abandoned = 0  # as in `History`
         # The last step's assignments. The device's thread sets it before it answers the host,
         # and the main thread takes it when the host has begun another step.
         self._pending: tuple[int, dict[Cell, Value]] = (0, {})
-        self._streams = [_Forwarder(channel, name) for name in ("stdout", "stderr")]
+        self._streams = [_stream(channel, name) for name in ("stdout", "stderr")]
         sys.stdout, sys.stderr = self._streams
 
     def serve(self) -> None:
@@ -102,7 +102,8 @@ class Worker:
             if not errand.member.abandoned:
                 self._pending = errand.brief.history.current, dict(errand.member.assigned)
         for stream in self._streams:
-            stream.flush()
+            if not stream.closed:
+                stream.flush()
         del self.errands[number]
 
     def _on_reply(self, number: int, *reply: Any) -> None:
@@ -131,8 +132,9 @@ class Worker:
                 exchange.send(to, leaf)
             exchange.finish()
 
-        # It is gone only if the receiver was abandoned, and a later step has begun.
-        self._courier.post(partial(_or_exit, ship, self._parcels.pop(parcel, [])))
+        # A thread each, so that a receiver that has failed holds up no later message.
+        # The parcel is gone only if the receiver was abandoned, and a later step has begun.
+        spawn(_or_exit, ship, self._parcels.pop(parcel, []))
 
     def _on_fetch(self, number: int, key: int) -> None:
         self._channel.send("fetched", number, pack(store.held[key]))
@@ -156,35 +158,30 @@ class Worker:
                 self._channel.send("alive", 0)
 
 
-class _Forwarder(io.TextIOBase):
-    """A standard stream whose lines go to the host's, in order with the step's result."""
-
-    encoding = "utf-8"
+class _Forwarder(io.RawIOBase):
+    """The file under a standard stream. The stream's buffer lets in one writer at a time."""
 
     def __init__(self, channel: Channel, name: str) -> None:
+        self.name = name
         self._channel = channel
-        self._name = name
-        self._lock = threading.RLock()  # guards `_text`
-        self._text = ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def writable(self) -> bool:
         return True
 
     def fileno(self) -> int:
-        return 1 if self._name == "stdout" else 2
+        return 1 if self.name == "stdout" else 2
 
-    def write(self, text: str) -> int:
-        with self._lock:
-            self._text += text
-            if "\n" in text:
-                self.flush()
-        return len(text)
+    def write(self, data: Any) -> int:
+        with contextlib.suppress(OSError):
+            self._channel.send("print", 0, self.name, self._decoder.decode(bytes(data)))
+        return len(data)
 
-    def flush(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            text, self._text = self._text, ""
-            if text:
-                self._channel.send("print", 0, self._name, text)
+
+def _stream(channel: Channel, name: str) -> io.TextIOWrapper:
+    """A standard stream whose lines go to the host's, in order with the step's result."""
+    buffer = io.BufferedWriter(_Forwarder(channel, name))
+    return io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)
 
 
 def _or_exit(fn: Callable[..., object], *args: Any) -> None:

@@ -66,11 +66,12 @@ def test_a_script_sends_its_functions_classes_and_neighbours(tmp_path):
 def test_prints_arrive_before_the_step_returns(device, capsys):
     def speak():
         print("out", pdev.rank())
+        sys.stdout.buffer.write("é\n".encode())
         print("unfinished", end="", file=sys.stderr)
 
     device.execute(speak)
     out, err = capsys.readouterr()
-    assert (sorted(out.splitlines()), err) == (["out 0", "out 1"], "unfinished" * 2)
+    assert (sorted(out.splitlines()), err) == (["out 0", "out 1", "é", "é"], "unfinished" * 2)
 
 
 def test_workers_follow_the_working_directory(device, tmp_path, monkeypatch):
@@ -99,6 +100,20 @@ def test_an_exception_that_cannot_be_pickled_keeps_its_class_traceback_and_cause
     assert (error.code, type(error.__cause__)) == (7, KeyError)
     assert traceback.extract_tb(error.__traceback__)[-1].line.startswith("raise AwkwardError")
     assert traceback.extract_tb(error.__cause__.__traceback__)[-1].line == 'return {}["key"]'
+
+
+def test_the_members_of_an_exception_group_keep_their_tracebacks(device):
+    def fail():
+        try:
+            raise KeyError(threading.Lock())
+        except KeyError as error:
+            raise ExceptionGroup("several", [error, OSError()]) from None
+
+    with pytest.raises(ExceptionGroup, match="several") as caught:
+        device.execute(fail)
+    first, second = caught.value.exceptions
+    assert (type(first), type(second)) == (KeyError, OSError)
+    assert traceback.extract_tb(first.__traceback__)[-1].line.startswith("raise KeyError")
 
 
 def test_a_traceback_as_deep_as_the_recursion_limit_arrives(device):
