@@ -104,18 +104,17 @@ def mpi_all_reduce(ranks, nbytes, repeats):
 def all_reduce():
     cases = [("4 B", 4, 2000), ("1 MiB", MIB, 200), ("16 MiB", 16 * MIB, 20)]
     targets = {("1 MiB", "shared"): 1.5, ("16 MiB", "shared"): 2.5, ("16 MiB", "`out=`"): 1.5}
-    peers = {"shared": "mpi4py, best form", "`out=`": "mpi4py", "`out=x`": "mpi4py in place"}
+    pairs = [("shared", "mpi4py"), ("shared", "mpi4py in place")]
+    pairs += [("`out=`", "mpi4py"), ("`out=x`", "mpi4py in place")]
     with pdev.ParallelDevice(2) as device:
         for name, nbytes, repeats in cases:
-            ours = {form: partial(our_all_reduce, device, nbytes, repeats, form) for form in peers}
+            ours = {f: partial(our_all_reduce, device, nbytes, repeats, f) for f, _ in pairs}
             times = race(ours | {"both": partial(mpi_all_reduce, 2, nbytes, repeats)}, 15)
             times["mpi4py"], times["mpi4py in place"] = zip(*times["both"], strict=True)
-            times["mpi4py, best form"] = list(map(min, times["both"]))
-            for form, peer in peers.items():
+            for form, peer in pairs:
                 bound = targets.get((name, form))
-                yield versus(
-                    f"All-reduce, {name}, {form}", times, peer, bound and (">=", bound), form
-                )
+                target = bound and (">=", bound)
+                yield versus(f"All-reduce, {name}, {form}", times, peer, target, form)
 
 
 def failure_latency():

@@ -50,7 +50,7 @@ def versus(what, times, peer, target=None, ours="ours"):
         seconds(statistics.median(times[ours])),
         f"{peer}: {seconds(statistics.median(times[peer]))}",
         f"{ratio:.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
-        _verdict(ratio, target, "{:g}".format),
+        _verdict(ratio, target, "{:.2g}".format),
     )
 
 
