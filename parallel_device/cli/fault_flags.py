@@ -46,7 +46,7 @@ def _arguments(kind: type[Fault], settings: str) -> dict[str, Any]:
             )
         if key in arguments:
             raise InvalidArgumentError(f"{key} is given twice. Repeat --fault for several faults")
-        read, wanted = _READERS.get(key, (int, "a whole number"))
+        read, wanted = _READERS.get(key, (_whole_number, "a whole number of up to 18 digits"))
         try:
             arguments[key] = read(value)
         except ValueError:
@@ -55,6 +55,12 @@ def _arguments(kind: type[Fault], settings: str) -> dict[str, Any]:
         if key not in arguments and field.default is dataclasses.MISSING:
             raise InvalidArgumentError(f"{key} is missing")
     return arguments
+
+
+def _whole_number(text: str) -> int:
+    if abs(number := int(text)) >= 10**18:
+        raise ValueError(text)
+    return number
 
 
 def _exception(name: str) -> type[Exception]:

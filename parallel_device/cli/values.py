@@ -45,20 +45,12 @@ def show_devices(devices: Devices) -> str:
 
 def seed(text: str) -> int:
     """A whole number from 0."""
-    if _COUNT.fullmatch(text.strip()) and int(text) >= 0:
-        return int(text)
-    raise ArgumentTypeError(
-        f"{checks.shown(text)} is not a whole number from 0, of up to 18 digits"
-    )
+    return _whole_number(text, least=0)
 
 
 def count(text: str) -> int:
     """A whole number from 1."""
-    if _COUNT.fullmatch(text.strip()) and int(text) >= 1:
-        return int(text)
-    raise ArgumentTypeError(
-        f"{checks.shown(text)} is not a whole number from 1, of up to 18 digits"
-    )
+    return _whole_number(text, least=1)
 
 
 def seconds(text: str) -> float:
@@ -92,9 +84,17 @@ def json_output() -> Iterator[TextIO]:
         yield output
 
 
+def _whole_number(text: str, least: int) -> int:
+    if (digits := _COUNT.fullmatch(text.strip())) and int(digits[0]) >= least:
+        return int(digits[0])
+    raise ArgumentTypeError(
+        f"{checks.shown(text)} is not a whole number from {least}, of up to 18 digits"
+    )
+
+
 def _read_devices(text: str) -> Devices:
-    if _COUNT.fullmatch(text.strip()):
-        return int(text)
+    if digits := _COUNT.fullmatch(text.strip()):
+        return int(digits[0])
     parts = [part.strip() for part in text.split(",")]
     if all(":" in part for part in parts):
         return parts
@@ -104,6 +104,8 @@ def _read_devices(text: str) -> Devices:
         if axis is None:
             raise ArgumentTypeError(f"cannot read {checks.shown(text)}. Give {DEVICE_FORMS}.")
         if axis[1] in mesh:
-            raise ArgumentTypeError(f"the axis {axis[1]!r} appears twice. Name each axis once.")
+            raise ArgumentTypeError(
+                f"the axis {checks.shown(axis[1])} appears twice. Name each axis once."
+            )
         mesh[axis[1]] = int(axis[2])
     return mesh

@@ -126,7 +126,7 @@ def _read(devices: Any) -> tuple[dict[str, int], list[DeviceName]]:
                 f"devices={checks.shown(devices)} is not a mesh. Give 1 to {MAX_AXES} named "
                 "axes with their sizes, as in {'dp': 2, 'tp': 2}."
             )
-        axes = {a: checks.integer(n, f"devices[{a!r}]", least=1) for a, n in devices.items()}
+        axes = {axis: _axis_size(axis, size) for axis, size in devices.items()}
     elif hasattr(devices, "__index__") and not isinstance(devices, bool):
         axes = {"device": checks.integer(devices, "devices")}
     else:
@@ -138,9 +138,24 @@ def _read(devices: Any) -> tuple[dict[str, int], list[DeviceName]]:
     return axes, [DeviceName("", "CPU", number) for number in range(count)]
 
 
+def _axis_size(axis: str, value: Any) -> int:
+    name = f"devices[{checks.shown(axis)}]"
+    size = checks.integer(value, name)
+    if size < 1:
+        raise InvalidArgumentError(f"{name} must be at least 1, not {_number(size)}")
+    return size
+
+
 def _count(count: int) -> int:
     if not 1 <= count <= MAX_DEVICES:
         raise InvalidArgumentError(
-            f"devices asks for {count} devices. There must be from 1 to {MAX_DEVICES}."
+            f"devices asks for {_number(count)} devices. There must be from 1 to {MAX_DEVICES}."
         )
     return count
+
+
+def _number(number: int) -> str:
+    """A number for a message. Python refuses to print a very long one."""
+    if abs(number) < 10**20:
+        return str(number)
+    return f"about {'-' * (number < 0)}1e{math.log10(abs(number)):.0f}"

@@ -2,6 +2,9 @@
 
 import difflib
 import os
+import re
+import sys
+import textwrap
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,19 +16,23 @@ from device_thread.errors import InvalidArgumentError
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
 
+# The time and memory that tomllib takes grow with the square of a dotted key's length.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
+_UNQUOTED = re.compile(r"""[^=#]*=\s*[\w.][^"']*""")
+
 Made = TypeVar("Made")
 
 
 def load(path: str | os.PathLike[str], make: Callable[..., Made], keys: Sequence[str]) -> Made:
     """Call `make` with the file's settings. Errors name the file."""
     try:
-        return make(**_settings(tomllib.loads(read_text(path, MAX_BYTES)), keys))
+        return make(**_settings(_table(text := read_text(path, MAX_BYTES)), keys))
     except tomllib.TOMLDecodeError as error:
-        problem = f'not valid TOML: {error}. Text with units needs quotes: latency = "5 us".'
+        problem = _syntax_problem(str(error), text)
     except RecursionError:
         problem = "nested too deeply to be a cluster file."
     except InvalidArgumentError as error:
-        problem = str(error)
+        problem = textwrap.shorten(str(error), 300)
     except (OverflowError, ValueError):
         problem = "has a number with too many digits."
     raise InvalidArgumentError(f"{os.fspath(path)}: {problem}")
@@ -53,6 +60,26 @@ def read_text(path: str | os.PathLike[str], limit: int) -> str:
     except UnicodeDecodeError:
         text = data.decode("cp1252", "replace")  # a micro sign from an older Windows editor
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _table(text: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):
+        raise RecursionError
+    table = tomllib.loads(text)
+    if any(isinstance(value, int) and abs(value) > sys.float_info.max for value in table.values()):
+        raise OverflowError
+    return table
+
+
+def _syntax_problem(error: str, text: str) -> str:
+    """What tomllib says, with the line that it means."""
+    reason, _, place = error.rpartition(" (at ")
+    number = re.match(r"line (\d+)", place)
+    line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+    problem = f"not valid TOML: {textwrap.shorten(reason, 100)} (at {place}: {checks.shown(line)}."
+    if _UNQUOTED.fullmatch(line):
+        return f'{problem} Text with units needs quotes: latency = "5 us".'
+    return problem
 
 
 def _settings(table: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:

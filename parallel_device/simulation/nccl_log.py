@@ -13,6 +13,7 @@ from parallel_device.simulation import cluster_file
 from parallel_device.simulation.cluster import Cluster
 
 MAX_BYTES = 64 << 20
+_MIN_LINE = len("# Rank 0 ")  # no pattern below matches less
 _MAX_LINE = 500  # characters that are looked at; a prefix and a row are far shorter
 _ROUNDING = 0.00501  # of the bandwidths, which have two decimals
 
@@ -21,10 +22,10 @@ _HEAD = re.compile(
     r"(?<![\d.])(\d{1,18})\s++\d++\s++[a-z]\w*+\s++(?:sum|prod|max|min|avg|mulsum)(?:\s++-1)?"
 )
 # Time, algorithm bandwidth and bus bandwidth. The first after a head are the out-of-place ones.
-_TAIL = re.compile(r"(?<!\S)(\d++(?:\.\d++)?(?:e\+\d\d)?)\s++(\d++\.\d\d)\s++(\d++\.\d\d)")
+_TAIL = re.compile(r"(?<!\S)(\d{1,18}+(?:\.\d++)?(?:e\+\d\d)?)" + r"\s++(\d{1,18}+\.\d\d)" * 2)
 _RANK = re.compile(r"#\s++Rank\s++(\d{1,7})\s")
 _OLDEST_HEADING = re.compile(r"#\s++bytes\s++N\s")  # its times are in milliseconds
-_TEST_NAME = re.compile(r"Collective test starting: (\w+)")
+_TEST_NAME = re.compile(r"Collective test starting: (\w{1,60})")
 
 
 class _Row(NamedTuple):
@@ -53,6 +54,8 @@ def _read(text: str) -> tuple[list[_Row], int]:
     ranks, unit = 0, 1e-6
     size = None  # of the row whose times are still to come
     for number, whole in enumerate(text.split("\n"), 1):
+        if len(whole) < _MIN_LINE:
+            continue
         line = whole[:_MAX_LINE].partition(" NCCL ")[0]
         if rank := _RANK.search(line):
             ranks = max(ranks, int(rank[1]) + 1)

@@ -17,6 +17,8 @@ _PREFIXES = {letter: 1000**power for power, letter in enumerate(["", *"kmgtpe"])
 _PREFIXES |= {f"{letter}i": 1024**power for power, letter in enumerate("kmgtp", 1)}
 _PREFIXES |= {word: _PREFIXES[word[0]] for word in ("kilo", "mega", "giga", "tera", "peta")}
 _PER_SECOND = r"(?:/s|/sec|/second|ps|persecond)"
+# Without re.ASCII, the Turkish dotted and dotless i would match the one in "bit".
+_BANDWIDTH = re.compile(rf"(.*?)(bits?|bytes?|b)({_PER_SECOND}?)", re.IGNORECASE | re.ASCII)
 _TIMES = {"": 0, "m": 3, "milli": 3, "u": 6, "μ": 6, "micro": 6, "n": 9, "nano": 9}  # decimals
 
 
@@ -98,7 +100,7 @@ def _time(unit: str) -> Fraction:
 
 
 def _bandwidth(unit: str) -> Fraction:
-    match = re.fullmatch(rf"(.*?)(bits?|bytes?|b)({_PER_SECOND}?)", unit, re.IGNORECASE)
+    match = _BANDWIDTH.fullmatch(unit)
     if match is None or match[1].lower() not in _PREFIXES:
         raise _UnitError("has an unknown unit.")
     prefix, word, per_second = match.groups()

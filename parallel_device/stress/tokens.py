@@ -6,13 +6,14 @@ their CRC-32. `encode` gives the order.
 
 import base64
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.runtime.topology import MAX_DEVICES
+from parallel_device.runtime.topology import MAX_AXES, MAX_DEVICES
 from parallel_device.stress.controller import Shape
 from parallel_device.stress.strategies import STRATEGIES
 from parallel_device.stress.trial import Injection, Kind, Layout, Moment, Script, Seeded, Trial
@@ -77,7 +78,7 @@ def decode(text: object) -> Token:
         data = base64.b32decode(match[2].upper() + "=" * (-len(match[2]) % 8))
         token = _read(_numbers(data[:-4]))
         # This checks the checksum, and that nothing was left over.
-        if encode(token) == plain and _is_possible(token.trial):
+        if encode(token) == plain and _is_possible(token):
             return token
     except (ValueError, IndexError, StopIteration, OverflowError):
         pass
@@ -111,9 +112,18 @@ def _read(numbers: Iterator[int]) -> Token:
     return Token(trial, _KINDS[kind], Shape(points, checksum), program, (switches, milliseconds))
 
 
-def _is_possible(trial: Trial) -> bool:
-    known = not isinstance(trial.schedule, Seeded) or trial.schedule.strategy < len(STRATEGIES)
-    return known and 1 <= trial.count <= MAX_DEVICES
+def _is_possible(token: Token) -> bool:
+    """Whether a search could have made the token."""
+    devices, schedule = token.trial.devices, token.trial.schedule
+    if not isinstance(devices, int):
+        names = {axis for axis, _ in devices if axis}
+        if not 0 < len(names) == len(devices) <= MAX_AXES:
+            return False
+    if isinstance(schedule, Seeded) and (
+        schedule.strategy >= len(STRATEGIES) or schedule.length > sys.maxsize
+    ):
+        return False
+    return 1 <= token.trial.count <= MAX_DEVICES and token.limits[1] <= sys.float_info.max
 
 
 def _varint(number: int) -> bytes:

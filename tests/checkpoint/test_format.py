@@ -122,12 +122,23 @@ def vast(document):
         first_array(dtype="|O"),
         first_array(dtype="[('a', '|O')]"),
         first_array(dtype="[print('ran')]"),
+        first_array(dtype="<m8[s/0]"),
+        first_array(dtype="[('a', '<M8[s\\x2f0]')]"),
+        first_array(dtype="[('a', '<i8', '<m8[s/0]')]"),
         vast,
+        lambda document: document["mesh"].append(["device", 2]),
+        lambda document: document["leaves"][0].update(kind="scalar", components=["array0"]),
+        lambda document: document["tree"]["dict"].append(["step", 8]),
+        lambda document: document["tree"]["dict"].append(["more", {"key": [1]}]),
+        lambda document: document["tree"]["dict"].append(["more", {"int": "1", "bytes": "61"}]),
+        lambda document: document.update(tree={"leaf": False}),
         lambda document: document.update(mesh=[["device", 10**12]]),
         lambda document: document.update(tree={"leaf": 5}),
         lambda document: document.update(tree=None),
         lambda document: document["leaves"][0]["components"].pop(),
         lambda document: document["leaves"][0].update(layout={"split": "x"}),
+        lambda document: document["leaves"][0].update(layout={"split": 1}),
+        lambda document: document["leaves"][0].update(layout={"split": [["tp", 0]]}),
         lambda document: document.pop("files"),
     ],
 )
@@ -137,6 +148,20 @@ def test_a_forged_manifest_is_refused(device, saved, change):
     forge(saved, change)
     with pytest.raises(pdev.DataLossError, match=r"manifest\.json|shard-"):
         device.load(saved)
+
+
+def test_elements_of_no_bytes_take_no_memory(device, saved):
+    forge(saved, first_array(dtype="|S0", shape=[2**50]))
+    forge(saved, lambda document: document["leaves"][0].update(components=["array0"] * 2))
+    components = device.load(saved)["x"].components
+    assert [(array.shape, array.nbytes) for array in components] == [((2**50,), 0)] * 2
+
+
+def test_empty_components_that_join_to_no_possible_array_are_refused(saved):
+    forge(saved, first_array(shape=[0, 2**59]))
+    forge(saved, lambda document: document["leaves"][0].update(components=["array0"] * 2))
+    with pdev.ParallelDevice(1) as one, pytest.raises(pdev.InvalidArgumentError, match="too large"):
+        one.load(saved, layout=pdev.Split(1))
 
 
 @pytest.mark.parametrize("text", ["[]", "{}", "[" * 100_000], ids=["list", "dict", "deep"])

@@ -1,8 +1,18 @@
+import pytest
+
+from parallel_device import InvalidArgumentError
 from parallel_device.runtime.topology import Topology, available_cores
 
 
 def test_the_default_is_one_device_a_core():
     assert Topology(None).size == available_cores()
+
+
+def test_a_count_too_long_to_print_is_refused_by_its_size():
+    with pytest.raises(InvalidArgumentError, match="asks for about 1e8000 devices"):
+        Topology({"dp": 10**4000, "tp": 10**4000})
+    with pytest.raises(InvalidArgumentError, match=r"at least 1, not about -1e5000$"):
+        Topology({"dp": -(10**5000)})
 
 
 def test_neighbours_are_listed_as_runs():

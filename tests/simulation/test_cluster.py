@@ -33,6 +33,7 @@ SAVED = {
     "no-break spaces": TEXT.replace(" ", "\xa0").encode(),
     "capitals": TEXT.replace("latency", "Latency").replace("ring", "RING").encode(),
     "hyphens": TEXT.replace("_", "-").encode(),
+    "dots in a comment": (TEXT + "# " + "a." * 50).encode(),
     "no version": TEXT.partition("\n")[2].encode(),
 }
 BAD = {
@@ -55,6 +56,10 @@ BAD = {
     "too many digits": LEAST + "flops = " + "9" * 5000,
     "each size in curve must be finite": LEAST + f"curve = [[1, 1], [{10**400}, 2]]",
     "nested too deeply": "curve = " + "[" * 5000,
+    "nested too deeply to be": "a . 'b'.\"c\"." * 50_000 + "d = 1",
+    "has a number with too many": LEAST + "devices_per_node = 0x" + "f" * 5000,
+    "(at line 1, column 1): '```toml'.": "```toml\n" + LEAST,
+    "(at end of document): 'curve = ['.": LEAST + "curve = [\n",
     "larger than 1 MiB": LEAST + "#" * 2**20,
 }
 

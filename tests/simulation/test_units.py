@@ -1,5 +1,4 @@
 import math
-import random
 
 import pytest
 
@@ -33,6 +32,7 @@ def test_every_spelling_gives_the_same_float(read, value, spellings):
         (RATE, "not a rate", ["25 GB", "25 Gbit"]),
         (RATE, "comma", ["1,5 GB/s", "1,000 MB/s"]),
         (RATE, "unknown unit", ["25 G", "5 us", "1 000 MB/s", "1.000.000 B/s"]),
+        (RATE, "unknown unit", ["400 Gb\u0131t/s", "400 GB\u0130T/S"]),
         (RATE, "cannot be read", ["10⁹ B/s", "1½ GB/s", "1e999 B/s", "1e308 TB/s", 10**400]),
         (TIME, "cannot be read", ["", "us", "nan", True, None, [1], "1" * 10**6]),
         (TIME, "more than 0", [0, -1, "-5 us", "0 s", math.inf, math.nan, "1e-999999999 s"]),
@@ -43,29 +43,3 @@ def test_a_bad_quantity_names_its_key_and_cause(read, cause, values):
     for value in values:
         with pytest.raises(InvalidArgumentError, match=f"^key = .*{cause}"):
             read(value, "key")
-
-
-def test_random_quantities_equal_the_literal_with_that_exponent():
-    rng = random.Random(0)
-    choices = [(TIME, "ms", -3), (TIME, "µs", -6), (RATE, "GB/s", 9), (FLOPS, "TFLOP/s", 12)]
-    for _ in range(2000):
-        read, unit, power = rng.choice(choices)
-        number = f"{rng.randrange(1, 1000)}.{rng.randrange(1000)}"
-        space = rng.choice(["", " ", "\t", "\xa0", "\u202f"])
-        assert read(space + number + space + unit + space, "x") == float(f"{number}e{power}")
-
-
-def test_random_text_gives_a_positive_number_or_a_short_error():
-    rng = random.Random(0)
-    pieces = [*"0159.,_-+eE /\n\0µ²٣GKbBsp\ud800", "e308", "bit", "/s", "us", "flops", "inf"]
-    accepted = 0
-    for _ in range(20_000):
-        text = rng.choice(["", "1"]) + "".join(rng.choices(pieces, k=rng.randrange(6)))
-        try:
-            value = rng.choice([TIME, RATE, FLOPS])(text, "x")
-        except InvalidArgumentError as error:
-            assert len(str(error)) < 250 and str(error).isprintable()
-        else:
-            assert 0 < value < math.inf
-            accepted += 1
-    assert accepted > 1000

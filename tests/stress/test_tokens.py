@@ -1,12 +1,9 @@
 """A token replays its failure anywhere, or says why it cannot."""
 
-import base64
-import contextlib
 import json
-import random
 import subprocess
 import sys
-import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +11,7 @@ import pytest
 import parallel_device as pdev
 from parallel_device.stress import explore, replay, tokens
 from parallel_device.stress.exploration import reproduce
+from parallel_device.stress.trial import Seeded
 from tests.stress.programs import CASES
 
 # Users keep tokens in their own tests, so these may be added to, and never changed.
@@ -56,15 +54,16 @@ def test_damage_to_any_character_is_refused():
                 replay(RACE.buggy, text)
 
 
-def test_random_content_with_a_right_checksum_is_read_or_refused():
-    rng, read = random.Random(0), 0
-    for _ in range(5000):
-        data = bytes(rng.choice([0, 1, 2, 3, rng.randrange(256)]) for _ in range(rng.randrange(24)))
-        text = "pd1-" + base64.b32encode(data + zlib.crc32(data).to_bytes(4)).decode().rstrip("=")
-        with contextlib.suppress(pdev.InvalidArgumentError):
-            assert tokens.encode(tokens.decode(text)) == text.lower()
-            read += 1
-    assert read
+def test_a_token_that_no_search_makes_is_refused():
+    token = tokens.decode(TOKEN)
+    meshes = (), (("", 2),), (("a", 2), ("a", 2)), tuple((axis, 1) for axis in "abcdefghijklmnopq")
+    for bad in (
+        *(token._replace(trial=replace(token.trial, devices=mesh)) for mesh in meshes),
+        token._replace(trial=replace(token.trial, schedule=Seeded(1, 0, 10**400))),
+        token._replace(kind="hang", limits=(1, 10**400)),
+    ):
+        with pytest.raises(pdev.InvalidArgumentError, match="is damaged"):
+            replay(RACE.buggy, tokens.encode(bad))
 
 
 @pytest.mark.parametrize("text", [None, 7, "", b"pd1-", "pd1-" + "a" * 10**6], ids=range(5))

@@ -15,7 +15,7 @@ from parallel_device.host.checkpoint import folder, outline
 from parallel_device.host.checkpoint.layout import Box, Layout, cut, join, whole
 from parallel_device.host.checkpoint.manifest import Record
 from parallel_device.host.checkpoint.saving import naming, with_values
-from parallel_device.host.checkpoint.shards import Reader, Stored
+from parallel_device.host.checkpoint.shards import Reader, Stored, can_exist
 from parallel_device.rules import arrays
 from parallel_device.rules.mesh import Mesh
 from parallel_device.rules.trees import Array, UnfitLeafError
@@ -77,6 +77,8 @@ def _sources(record: Record, given: Layout | None, old: Mesh, new: Mesh) -> list
             f"{new.axes}. Pass layout= with pdev.Replicated() or pdev.Split(axis) for it."
         )
     shape, holders = join(before, old, [each.shape for each in stored], stored)
+    if not can_exist(shape, stored[0].dtype):
+        raise UnfitLeafError(f"is not {before}: its components together are too large an array.")
     parts = {box: stored[rank] for box, rank in holders.items()}
     boxes = cut(after, new, shape)
     return [
@@ -115,7 +117,7 @@ def _read_firsts_here(
             if source.first == rank:
                 components[index] = _READ[token, index, rank] = arrays.freeze(_read(reader, source))
             else:
-                components[index] = np.empty(0, source.dtype)
+                components[index] = np.ndarray(0, source.dtype)  # keeps "S0" as it is
     return components
 
 

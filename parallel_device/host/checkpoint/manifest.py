@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -79,8 +78,8 @@ def decode(data: bytes, path: Path) -> Manifest:
         version = checks.integer(document["version"], "version", least=1)
         if version > VERSION:
             raise FailedPreconditionError(
-                f"{str(path)!r} has format version {version}, and this release reads up to "
-                f"version {VERSION}. Upgrade parallel-device."
+                f"{str(path)!r} has format version {checks.shown(version)}, and this release reads "
+                f"up to version {VERSION}. Upgrade parallel-device."
             )
         _require(document.pop("sha256") == _checksum(document), "its checksum does not match")
         return _manifest(document)
@@ -94,6 +93,7 @@ def decode(data: bytes, path: Path) -> Manifest:
 
 def _manifest(document: Any) -> Manifest:
     topology = Topology(dict(document["mesh"]))
+    _require(len(topology.mesh.axes) == len(document["mesh"]), "its mesh has an axis twice")
     files = {name: checks.integer(size, "a size") for name, size in document["files"].items()}
     for name in files:
         _require(SHARD_NAME.fullmatch(name), f"{checks.shown(name)} is not the name of a shard")
@@ -109,7 +109,10 @@ def _manifest(document: Any) -> Manifest:
         count = {"tensor": topology.size, "array": 1, "scalar": 1}[leaf["kind"]]
         _require(len(components) == count, "a leaf has the wrong number of components")
         _require(len({each.dtype for each in components}) == 1, "a leaf has several dtypes")
-        leaves.append(Record(leaf["kind"], components, _layout_from_json(leaf["layout"])))
+        _require(leaf["kind"] != "scalar" or not components[0].shape, "a scalar has axes")
+        layout = _layout_from_json(leaf["layout"])
+        _require(_suits(layout, topology, components[0]), "a leaf lacks the axis of its Split")
+        leaves.append(Record(leaf["kind"], components, layout))
     tree = outline.from_json(document["tree"], len(leaves))
     slots = sorted(index for index, _, _ in outline.layouts(tree, None))
     _require(slots == list(range(len(leaves))), "its tree does not hold each leaf once")
@@ -118,8 +121,7 @@ def _manifest(document: Any) -> Manifest:
 
 def _stored(name: str, file: str, dtype: str, shape: list[int], crc32: int) -> Stored:
     array = Phantom(shape, shards.parse_dtype(dtype))
-    span = math.prod(filter(None, array.shape)) * array.dtype.itemsize
-    _require(span < 2**63, f"no array has the shape {array.shape}")  # not even an empty one
+    _require(shards.can_exist(array.shape, array.dtype), f"no array has the shape {array.shape}")
     return Stored(file, name, array.dtype, array.shape, checks.integer(crc32, "crc32"))
 
 
@@ -136,6 +138,14 @@ def _layout_from_json(data: Any) -> Layout | None:
         return Replicated()
     axis = data["split"]
     return Split(dict(axis) if isinstance(axis, list) else axis)
+
+
+def _suits(layout: Layout | None, topology: Topology, component: Stored) -> bool:
+    if not isinstance(layout, Split):
+        return True
+    names, ndim = topology.mesh.axes, len(component.shape)
+    axes = dict.fromkeys(names, layout.axis) if isinstance(layout.axis, int) else layout.axis
+    return all(name in names and -ndim <= axis < ndim for name, axis in axes.items())
 
 
 def _checksum(document: Any) -> str:

@@ -111,19 +111,34 @@ def to_json(node: Any) -> Any:
 def from_json(data: Any, leaves: int) -> Any:
     """The inverse of `to_json`, for a state with that many leaves."""
     match data:
-        case None | int() | float() | str():
-            return data
-        case {"leaf": int(index)} if 0 <= index < leaves:
+        case {"leaf": index} if len(data) == 1 and type(index) is int and 0 <= index < leaves:
             return Slot(index)
         case {"dict": list(pairs)} | {"list": list(pairs)} | {"tuple": list(pairs)}:
             (kind,) = data
-            return Branch(kind, {from_json(key, 0): from_json(x, leaves) for key, x in pairs})
-        case {"key": list(parts)}:
-            return tuple(from_json(part, 0) for part in parts)
+            children = {_key_from_json(key): from_json(x, leaves) for key, x in pairs}
+            if len(children) < len(pairs):
+                raise ValueError(f"a {kind} in its tree has a key twice")
+            return Branch(kind, children)
+    return _plain_from_json(data)
+
+
+def _key_from_json(data: Any) -> Any:
+    match data:
+        case {"key": list(parts)} if len(data) == 1:
+            return tuple(map(_key_from_json, parts))
+    return _plain_from_json(data)
+
+
+def _plain_from_json(data: Any) -> Any:
+    match data:
+        case None | int() | float() | str():
+            return data
+        case dict() if len(data) > 1:
+            pass  # a tag stands alone
         case {"bytes": str(digits)}:
             return bytes.fromhex(digits)
         case {"complex": [real, imaginary]}:
-            return complex(from_json(real, 0), from_json(imaginary, 0))
+            return complex(_plain_from_json(real), _plain_from_json(imaginary))
         case {"float": str(text)}:
             return float(text)
         case {"int": str(digits)}:

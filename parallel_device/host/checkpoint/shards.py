@@ -6,6 +6,8 @@ import hashlib
 import itertools
 import math
 import os
+import re
+import textwrap
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from device_thread import checks
 from device_thread.errors import DataLossError
 from parallel_device.host.checkpoint.layout import Box, Shape, shape_of, whole
 from parallel_device.rules.trees import Array, UnfitLeafError
@@ -22,6 +25,7 @@ from parallel_device.runtime.member import Call, this_thread
 
 BLOCK_BYTES = 1 << 20
 _SAMPLED_ELEMENTS = 64
+_TYPE_CODE = re.compile(r"[<>|]([biufcSUV]\d+|[mM]8(\[([1-9]\d*)?[A-Za-z]+\])?)", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,15 @@ def spell_dtype(dtype: np.dtype[Any]) -> str:
 
 def parse_dtype(text: str) -> np.dtype[Any]:
     """The inverse of `spell_dtype`."""
-    dtype = npy.descr_to_dtype(ast.literal_eval(text)) if text.startswith("[") else np.dtype(text)
-    if dtype.hasobject or dtype.shape:
-        raise ValueError(f"{dtype} is not a dtype of plain elements")
-    return dtype
+    description: Any = ast.literal_eval(text) if text.startswith("[") else text
+    if not _is_plain(description):
+        raise ValueError(f"{checks.shown(text)} is not a dtype of plain elements")
+    return npy.descr_to_dtype(description)
+
+
+def can_exist(shape: Shape, dtype: np.dtype[Any]) -> bool:
+    """Whether NumPy has such arrays. Even an empty one must have strides that fit 64 bits."""
+    return math.prod(filter(None, shape)) * max(1, dtype.itemsize) < 2**63
 
 
 def sample(array: Array) -> bytes:
@@ -103,8 +112,9 @@ def write(path: Path, arrays: Mapping[str, Array]) -> tuple[int, dict[str, int]]
 
 def damaged(path: Path, reason: object) -> DataLossError:
     """The error for a file of a checkpoint that cannot be trusted."""
+    brief = textwrap.shorten(str(reason), 200)  # it may quote any amount of the file
     return DataLossError(
-        f"the checkpoint file {str(path)!r} is damaged: {reason}. Restore it from a copy."
+        f"the checkpoint file {str(path)!r} is damaged: {brief}. Restore it from a copy."
     )
 
 
@@ -118,7 +128,7 @@ class Reader(contextlib.ExitStack):
 
     def read(self, box: Box, dtype: np.dtype[Any], parts: Mapping[Box, Stored]) -> Array:
         """A new array with the part `box` of the whole that `parts` make up."""
-        array = np.empty(shape_of(box), dtype)
+        array: Array = np.ndarray(shape_of(box), dtype)  # `np.empty` would widen "S0" to "S1"
         for place, stored in parts.items():
             if stored.nbytes and _common(box, place) is not None:
                 try:
@@ -151,6 +161,20 @@ class Reader(contextlib.ExitStack):
                 values = np.frombuffer(data, target.dtype).reshape(shape)
                 if (common := _common(box, block)) is not None:
                     target[_index(common, box)] = values[_index(common, block)]
+
+
+def _is_plain(description: Any) -> bool:
+    """Whether it is spelled as NumPy writes it. NumPy reads far more, and dies of "m8[s/0]"."""
+    match description:
+        case str():
+            return _TYPE_CODE.fullmatch(description) is not None
+        case list():  # of fields, each with its name first
+            return all(type(field) is tuple and _is_plain(field[1:]) for field in description)
+        case (element,):
+            return _is_plain(element)
+        case (element, tuple(shape)):
+            return _is_plain(element) and all(type(length) is int for length in shape)
+    return False
 
 
 def _header(dtype: np.dtype[Any], shape: Shape) -> bytes:
