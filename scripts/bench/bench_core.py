@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import figure, peak_allocation, race, seconds, size, timed, versus
+from network import gradients
 from threadpoolctl import threadpool_limits
 
 import parallel_device as pdev
@@ -26,17 +27,6 @@ def rows():
     yield failure_latency()
     yield split_of_a_memory_map()
     yield memory_growth()
-
-
-def gradients(weights, images, labels):
-    """The summed gradients of a 784-256-10 network."""
-    hidden = np.maximum(np.dot(images, weights[0]), 0)
-    scores = np.dot(hidden, weights[1])
-    error = np.exp(scores - scores.max(axis=1, keepdims=True))
-    error /= error.sum(axis=1, keepdims=True)
-    error[np.arange(len(labels)), labels] -= 1
-    back = np.dot(error, weights[1].T) * (hidden > 0)
-    return [np.dot(images.T, back), np.dot(hidden.T, error)]
 
 
 def training_step(batch=4096):

@@ -1,5 +1,6 @@
 """Alternating runs, and the rows that report them."""
 
+import itertools
 import operator
 import statistics
 import time
@@ -41,15 +42,25 @@ def race(contenders, rounds=ROUNDS):
     return times
 
 
+def ratios(times, peer, ours="ours"):
+    """For each round, the peer's time divided by ours."""
+    return [theirs / mine for mine, theirs in zip(times[ours], times[peer], strict=True)]
+
+
+def meets(value, target):
+    test, bound = target
+    return _TESTS[test](value, bound)
+
+
 def versus(what, times, peer, target=None, ours="ours"):
     """A row with the median and range, over the rounds, of the peer's time divided by ours."""
-    ratios = [theirs / mine for mine, theirs in zip(times[ours], times[peer], strict=True)]
-    ratio = statistics.median(ratios)
+    each = ratios(times, peer, ours)
+    ratio = statistics.median(each)
     return Row(
         what,
         seconds(statistics.median(times[ours])),
         f"{peer}: {seconds(statistics.median(times[peer]))}",
-        f"{ratio:.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+        f"{ratio:.2f} ({min(each):.2f}-{max(each):.2f})",
         _verdict(ratio, target, "{:.2g}".format),
     )
 
@@ -77,10 +88,8 @@ def size(value):
     return _scaled(value, [(1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")])
 
 
-def print_table(rows):
-    print("| Measure | Ours | Peer | Times as fast (range) | Target |")
-    print("| --- | --- | --- | --- | --- |")
-    for row in rows:
+def print_table(rows, header=("Measure", "Ours", "Peer", "Times as fast (range)", "Target")):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(row)} |", flush=True)
 
 
@@ -93,4 +102,4 @@ def _verdict(value, target, show):
     if target is None:
         return ""
     test, bound = target
-    return f"{test} {show(bound)}: {'met' if _TESTS[test](value, bound) else '**missed**'}"
+    return f"{test} {show(bound)}: {'met' if meets(value, target) else '**missed**'}"

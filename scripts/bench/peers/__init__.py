@@ -1,0 +1,1 @@
+"""The contenders of the `peers` suite, a file each, and what races them."""
