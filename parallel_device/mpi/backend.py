@@ -1,14 +1,16 @@
 """The backend whose devices are MPI processes."""
 
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from types import TracebackType
 from typing import Any
 
 import numpy as np
 
-from device_thread.errors import InvalidArgumentError, ParallelDeviceError
+from device_thread.errors import InvalidArgumentError, ParallelDeviceError, UnavailableError
 from parallel_device.host.tensor import ParallelTensor
 from parallel_device.host.variable import Variable
 from parallel_device.mpi.handles import Handle
@@ -17,6 +19,7 @@ from parallel_device.mpi.launching import Launch
 from parallel_device.mpi.packing import unpack
 from parallel_device.mpi.proxy import HostPace, Proxy
 from parallel_device.rules import trees
+from parallel_device.runtime import sites
 from parallel_device.runtime.backend import Result
 from parallel_device.runtime.member import current_member
 from parallel_device.runtime.step import Step
@@ -41,6 +44,7 @@ class MpiBackend(ThreadBackend):
         self._start = partial(Job, launch, topology, setup)
         self._count = launch.count
         self._remote_initializer = initializer
+        self._restarting = False  # it stays set if a restart fails, or is interrupted
         self._begin_job()
         # Each variable's job and key. Proxies add to it, in one step.
         self._variables: weakref.WeakKeyDictionary[Variable, tuple[Job, int]]
@@ -74,6 +78,7 @@ class MpiBackend(ThreadBackend):
             self._committed = step.pace.serial
 
     def place(self, components: Sequence[Any]) -> tuple[Any, ...]:
+        self._require_workers()
         return tuple(self._handle(rank, component) for rank, component in enumerate(components))
 
     def fetch(self, held: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -101,6 +106,7 @@ class MpiBackend(ThreadBackend):
     def is_alive(self) -> bool:
         """Whether every worker answers."""
         try:
+            self._require_workers()
             with ExitStack() as stack:
                 ranks = range(self._count)
                 workers = [stack.enter_context(self._job_now.conversation(r)) for r in ranks]
@@ -112,8 +118,10 @@ class MpiBackend(ThreadBackend):
 
     def restart(self) -> None:
         """Replace the job. The caller has the turn."""
+        self._restarting = True
         self._job_now.close(for_restart=True)
         self._begin_job()
+        self._restarting = False
 
     def close(self) -> None:
         try:
@@ -132,7 +140,15 @@ class MpiBackend(ThreadBackend):
         # The workers' threads that have run the initializer. Each proxy adds its own, in one step.
         self._ready: set[tuple[int, int]] = set()
 
+    def _require_workers(self) -> None:
+        if self._restarting:
+            raise UnavailableError(
+                "the MpiDevice has no workers, because its restart has not finished. "
+                "Call device.restart() again."
+            )
+
     def _call(self, task: tuple[Any, ...], keeps_result: bool) -> Any:
+        self._require_workers()
         member = current_member("a step")
         pace = member.step.pace
         assert isinstance(pace, HostPace)
@@ -141,6 +157,10 @@ class MpiBackend(ThreadBackend):
         initializer = None if thread in ready else self._remote_initializer
         try:
             return proxy.call(task, keeps_result, initializer)
+        except Exception as error:
+            if error is not member.error:  # it arose here, and not in the worker
+                _drop_foreign_frames(error)
+            raise
         finally:
             if proxy.initialized:
                 ready.add(thread)
@@ -164,6 +184,16 @@ class MpiBackend(ThreadBackend):
             weakref.finalize(variable, _free_everywhere, job, key)
         job.require_alive()
         return key
+
+
+def _drop_foreign_frames(error: BaseException) -> None:
+    """Keep the user's frames and ours, or a line of the pickler's would be taken for the place."""
+    head = None
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file = frame.f_code.co_filename
+        if sites.is_ours(file) or not (sites.is_installed(file) or file.startswith("<frozen ")):
+            head = TracebackType(head, frame, frame.f_lasti, line)
+    BaseException.with_traceback(error, head)
 
 
 def _free_everywhere(job: Job, key: int) -> None:

@@ -1,10 +1,11 @@
 """One function that a worker runs for the host, and the relay of its calls."""
 
+import contextlib
 import contextvars
 import itertools
 import math
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 
 from device_thread.errors import Cancelled, InvalidArgumentError, UnavailableError, brief
 from parallel_device.host.tensor import ParallelTensor, localized
-from parallel_device.mpi import pieces, portable, store, transfers
+from parallel_device.mpi import breakage, pieces, portable, store, transfers
 from parallel_device.mpi.channel import Channel
 from parallel_device.mpi.handles import Handle
 from parallel_device.mpi.packing import Packed, pack, unpack
@@ -71,6 +72,7 @@ class Errand:
         self.replies: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
         self.parcels: dict[int, list[Any]] = {}  # large messages, until the host says where to
         self._told_to_stop = False
+        self._bound = False  # whether a peer may be counting on a transfer; the device's thread's
         step = self.step = Step(setting, math.inf, None, None)
         step.id, step.origin, step.relay = order.step_id, order.origin, self
         step.recorders = (Recorder(),) if order.traced else ()
@@ -153,10 +155,12 @@ class Errand:
         headers = pieces.headers(self.member.rank, offer.leaves, offer.rule)
         header = pack(Offer(offer.rule, offer.label, headers, offer.structure, offer.own))
         ranks = None if group is self.step.topology.mesh.everyone else group.ranks
-        packed, offer.reply, orders = self._ask("meet", CallRecord.of(call), ranks, header)
-        leaves, structure = trees.flatten(unpack(packed))
-        if orders is not None:
-            QUIET.copy().run(self._transfer, orders, group, offer, leaves)
+        with self._binding():
+            packed, offer.reply, orders = self._ask("meet", CallRecord.of(call), ranks, header)
+            self._bound = orders is not None
+            leaves, structure = trees.flatten(unpack(packed))
+            if orders is not None:
+                QUIET.copy().run(self._transfer, orders, group, offer, leaves)
         for index, out in enumerate(offer.out or ()):
             if type(out) is np.ndarray or isinstance(out, np.memmap):
                 if leaves[index] is not out:
@@ -179,12 +183,26 @@ class Errand:
 
     def receive(self, call: Call, sources: Collection[int], tag: Tag) -> Message:
         """Have the host match a message, and take its large arrays from the sender."""
-        source, packed, mpi_tag = self._ask("recv", CallRecord.of(call), list(sources), tag)
-        leaves, structure = unpack(packed)
-        exchange = transfers.Exchange(self._world, mpi_tag)
-        leaves = [exchange.assemble(x, ()) if type(x) is Piece else x for x in leaves]
-        exchange.finish()
+        with self._binding():
+            source, packed, mpi_tag = self._ask("recv", CallRecord.of(call), list(sources), tag)
+            self._bound = mpi_tag is not None
+            leaves, structure = unpack(packed)
+            if mpi_tag is not None:
+                exchange = transfers.Exchange(self._world, mpi_tag)
+                leaves = [exchange.assemble(x, ()) if type(x) is Piece else x for x in leaves]
+                exchange.finish()
         return Message(call, source, self.member.rank, tag, trees.unflatten(structure, leaves), 0)
+
+    @contextlib.contextmanager
+    def _binding(self) -> Iterator[None]:
+        """An error in the block ends the job, unless the host has said that nothing will move."""
+        self._bound = True
+        try:
+            yield
+        except BaseException as error:
+            if self._bound:
+                breakage.end_job(self._channel, error, self._number)
+            raise
 
     def _transfer(self, orders: Orders, group: Group, offer: Offer, results: list[Any]) -> None:
         for index in orders.reduced:
@@ -210,6 +228,7 @@ class Errand:
             verdict, answer = self.replies.get()
         if verdict is None:
             return answer
+        self._bound = False
         if verdict is Cancelled:
             self._told_to_stop = True
         raise verdict(*answer)

@@ -119,8 +119,16 @@ class Job:
         what = f"was silent for keep_alive={self._keep_alive:g} s" if silent else "has ended"
         if not isinstance(why, OSError):
             what = f"sent what the host could not take ({brief(why)})"
+        self.give_up(rank, what)
+
+    def lose_transfer(self, rank: int, why: str) -> None:
+        """End the job because a worker failed in a transfer that had been agreed."""
+        self.give_up(rank, f"failed with {why} in a transfer, which MPI cannot cancel")
+
+    def give_up(self, rank: int, what: str) -> None:
+        """End the job because of what happened to a worker."""
         text = (
-            f"lost the MPI job: the worker {self._topology.names[rank]} {what}. "
+            f"lost the MPI job: the worker {self._topology.labels[rank]} {what}. "
             "Call device.restart(), and load a checkpoint."
         )
         if self._finish(UnavailableError, text) and not self._closing:
@@ -181,3 +189,5 @@ class Job:
                 launching.spawn(self.channels[rank].post, "free", 0, self.take_freed(rank))
         elif (conversation := self._conversations.get(number)) is not None:
             conversation.inbox.put((kind, *content))
+        elif kind == "broken":
+            self.lose_transfer(rank, content[0])

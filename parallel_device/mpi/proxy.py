@@ -158,6 +158,9 @@ class Proxy:
             kind, *content = worker.hear()
             if kind == "done":
                 return content[0], content[1], content[2]
+            if kind == "broken":
+                worker.job.lose_transfer(worker.rank, content[0])
+                return None, content[1], []
             if kind == "stack":
                 self._pace.stacks[worker.rank] = content[0]
             elif kind == "failed":
@@ -165,7 +168,15 @@ class Proxy:
             elif kind == "initialized":
                 self.initialized = True
             else:
-                worker.say("reply", *self._answer(kind, *content))
+                self._reply(worker, kind, content)
+
+    def _reply(self, worker: Conversation, kind: str, content: list[Any]) -> None:
+        """Answer a call or else end the job, since the worker and perhaps its peers are waiting."""
+        try:
+            worker.say("reply", *self._answer(kind, *content))
+        except BaseException as error:
+            worker.job.give_up(worker.rank, f"could not be answered ({brief(error)})")
+            raise worker.job.error() from None
 
     def _answer(self, kind: str, record: CallRecord, *details: Any) -> tuple[Any, Any]:
         """`None` and the answer to a call, or the class and arguments of what it raises."""
@@ -173,9 +184,11 @@ class Proxy:
         self._member.recent.append(call)
         try:
             return None, getattr(self, f"_{kind}")(call, *details)
-        except (Cancelled, ParallelDeviceError) as error:
-            return type(error), error.args
-        except Exception as error:
+        except (Cancelled, Exception) as error:
+            if self._member.rank in self._pace.orders:  # too late to refuse: its peers have theirs
+                raise
+            if isinstance(error, Cancelled | ParallelDeviceError):
+                return type(error), error.args
             return InvalidArgumentError, (f"the host could not take {call}: {brief(error)}",)
 
     def _meet(self, call: RemoteCall, ranks: tuple[int, ...] | None, header: Packed) -> Any:
@@ -190,11 +203,12 @@ class Proxy:
     def _recv(self, call: RemoteCall, sources: list[int], tag: Tag) -> Any:
         message = mailbox.receive(call, set(sources), tag)
         parcel, packed = message.value
-        mpi_tag = self._pace.next_tag()
+        packed, mpi_tag = forwarded(packed), None
         if parcel is not None:
+            mpi_tag = self._pace.next_tag()
             sender = self._pace.job.channels[message.source]
             sender.post("ship", 0, parcel, self._member.rank, mpi_tag)
-        return message.source, forwarded(packed), mpi_tag
+        return message.source, packed, mpi_tag
 
     def _pack(self, value: Any, what: str) -> Packed:
         try:

@@ -12,13 +12,13 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from device_thread import DeviceThread
-from parallel_device.mpi import store, transfers
+from device_thread.errors import DataLossError
+from parallel_device.mpi import breakage, store, transfers
 from parallel_device.mpi.channel import Channel
 from parallel_device.mpi.errand import Brief, Errand, History
 from parallel_device.mpi.launching import spawn
@@ -126,15 +126,19 @@ class Worker:
         self._device.post(blas.limit.apply_to_this_thread)
 
     def _on_ship(self, _: int, parcel: int, to: int, tag: int) -> None:
-        def ship(leaves: list[Any]) -> None:
+        # A thread each, so that a slow receiver holds up no later message.
+        spawn(self._ship, self._parcels.pop(parcel, None), to, tag)
+
+    def _ship(self, leaves: list[Any] | None, to: int, tag: int) -> None:
+        try:
+            if leaves is None:  # a later step has begun, and the receiver would wait for ever
+                raise DataLossError("an abandoned thread awaits a message that is gone")
             exchange = transfers.Exchange(self._world, tag)
             for leaf in leaves:
                 exchange.send(to, leaf)
             exchange.finish()
-
-        # A thread each, so that a receiver that has failed holds up no later message.
-        # The parcel is gone only if the receiver was abandoned, and a later step has begun.
-        spawn(_or_exit, ship, self._parcels.pop(parcel, []))
+        except BaseException as error:
+            breakage.end_job(self._channel, error)
 
     def _on_fetch(self, number: int, key: int) -> None:
         self._channel.send("fetched", number, pack(store.held[key]))
@@ -191,12 +195,7 @@ def _or_exit(fn: Callable[..., object], *args: Any) -> None:
     except OSError:
         pass  # the channel has ended, and the main thread is leaving
     except BaseException:
-        _crash()
-
-
-def _crash() -> NoReturn:
-    traceback.print_exc(file=sys.__stderr__)
-    os._exit(1)
+        breakage.crash()
 
 
 def _give_up_on_silence(connection: socket.socket, seconds: float) -> None:
@@ -248,7 +247,7 @@ def main() -> None:
         worker = Worker(_connect(MPI.COMM_WORLD), MPI.COMM_WORLD)
         worker.serve()
     except BaseException:
-        _crash()
+        breakage.crash()
     if not worker.errands:
         # It waits for the other ranks, which may be gone, and holds the GIL: no thread can end it.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -1,6 +1,8 @@
 """Stuck threads, Ctrl-C, and workers that die or fall silent."""
 
+import importlib
 import os
+import re
 import signal
 import threading
 import time
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from parallel_device.mpi import MpiDevice, transfers
+from parallel_device.mpi import MpiDevice, launching, transfers
 from tests.mpi.ranks import assert_gone, footprint, script
 
 
@@ -132,6 +134,45 @@ def test_a_stopped_rank_is_lost_after_keep_alive_but_a_slow_one_is_not():
         left = device.collect(footprint)
         device.execute(time.sleep, 1.3)
         os.kill(left[1][0][0], signal.SIGSTOP)
-        with pytest.raises(pdev.UnavailableError, match=r"task:1.* silent for keep_alive=1 s"):
+        with pytest.raises(pdev.UnavailableError, match=r"task:1 was silent for keep_alive=1 s"):
             device.execute(pdev.barrier)
     assert_gone(left)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, pdev.UnavailableError])
+def test_a_restart_that_did_not_finish_asks_for_another(monkeypatch, error):
+    def fail(*_):
+        raise error("no workers")
+
+    with MpiDevice(1) as device:
+        old = device.execute(np.ones, 5000)
+        with monkeypatch.context() as patch:
+            patch.setattr(launching, "start", fail)
+            with pytest.raises(error):
+                device.restart()
+        assert not device.is_alive()
+        for use in (lambda: device.execute(int), lambda: device.replicate(np.ones(2))):
+            with pytest.raises(pdev.UnavailableError, match=r"Call device\.restart\(\) again"):
+                use()
+        device.restart()
+        assert device.collect(pdev.all_reduce, 1) == [1]
+        with pytest.raises(pdev.DataLossError):
+            device.unpack(old)
+
+
+def test_an_error_on_the_way_to_or_from_a_worker_is_placed_at_the_users_line():
+    def assert_placed(error, *task):
+        with pytest.raises(error) as caught:
+            device.execute(*task)
+        row = caught.value.__notes__[-1].splitlines()[-1]
+        assert re.search(r"failed with \w+ +test_failure.py:\d+ in assert_placed$", row), row
+
+    class Unloadable:
+        def __reduce__(self):
+            return importlib.import_module, ("a_module_that_only_workers_have",)
+
+    with MpiDevice(1) as device:
+        assert_placed(pdev.InvalidArgumentError, lambda: device)
+        assert_placed(ImportError, Unloadable)
+        assert_placed(pdev.UnavailableError, os._exit, 1)
+        assert_placed(pdev.UnavailableError, int)
