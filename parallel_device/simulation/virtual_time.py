@@ -66,7 +66,7 @@ class VirtualTime(Pace):
     def __init__(self, world: World, step: Step) -> None:
         self._world = world
         self._step = step
-        self._closed = False
+        self._totals: tuple[float, list[float], list[float]] | None = None  # the host's, at the end
         self._began = time.monotonic()
         self._seats = [Seat(member, world.now) for member in step.members]
         self.turns = Turns(self._seats, world.scheduler, world.now + step.timeout, self._standstill)
@@ -83,17 +83,27 @@ class VirtualTime(Pace):
             self.turns.leave(seat)
 
     def close(self) -> None:
-        """End the step at its latest member's time. The others have waited for that one."""
-        if self._closed:
-            return
-        self._closed = True
-        last = max(self._seats, key=lambda seat: seat.clock)
-        end = self._world.now = max(last.clock, self.turns.now)
-        for seat in self._seats:
-            self._world.accounts.charge(seat.member.rank, "wait", end - seat.clock, None)
-            self._blame(seat, last, last.clock - seat.clock)
+        """End the step at its latest member's time. The others have waited for that one.
+
+        Ctrl-C may cut it short, and it is then called again. So it sets totals, and adds to none.
+        """
+        world = self._world
+        self._totals = self._totals or self._final_totals()
+        world.now, world.accounts.seconds["wait"], world.accounts.waited_for = self._totals
         self._flights.clear()
         self.turns.dispose()
+
+    def _final_totals(self) -> tuple[float, list[float], list[float]]:
+        """When the step ends, how long each device has waited by then, and been waited for."""
+        accounts = self._world.accounts
+        last = max(self._seats, key=lambda seat: seat.clock)
+        end = max(last.clock, self.turns.now)
+        waited, waited_for = accounts.seconds["wait"].copy(), accounts.waited_for.copy()
+        for seat in self._seats:
+            waited[seat.member.rank] += end - seat.clock
+            for rank, share in _shares(seat, last, last.clock - seat.clock):
+                waited_for[rank] += share
+        return end, waited, waited_for
 
     # Waiting
 
@@ -261,18 +271,12 @@ class VirtualTime(Pace):
             self._move_clock(seat, until, "wait")
 
     def _blame(self, waiter: Seat, late: Seat, seconds: float) -> None:
-        """Charge a wait to the late member, or to whoever had held that one up more than this."""
-        culprit, passed_on = late.held_up_by, 0.0
-        if culprit is not None and culprit != waiter.member.rank:
-            shared = waiter.held_up if waiter.held_up_by == culprit else 0.0
-            passed_on = min(seconds, max(0.0, late.held_up - shared))
-        for rank, share in ((culprit, passed_on), (late.member.rank, seconds - passed_on)):
-            if rank is not None and share > 0:
-                self._world.accounts.blame(rank, share)
-                if waiter.held_up_by == rank:
-                    waiter.held_up += share
-                elif share > waiter.held_up:
-                    waiter.held_up_by, waiter.held_up = rank, share
+        for rank, share in _shares(waiter, late, seconds):
+            self._world.accounts.blame(rank, share)
+            if waiter.held_up_by == rank:
+                waiter.held_up += share
+            elif share > waiter.held_up:
+                waiter.held_up_by, waiter.held_up = rank, share
 
     def _move_clock(self, seat: Seat, to: float, account: Account) -> None:
         if to > seat.clock:
@@ -328,6 +332,16 @@ class VirtualTime(Pace):
                 "On real devices this step would hang. Give it a timeout."
             )
         )
+
+
+def _shares(waiter: Seat, late: Seat, seconds: float) -> list[tuple[int, float]]:
+    """Divide a wait between the late member, and whoever had held that one up more than this."""
+    culprit, passed_on = late.held_up_by, 0.0
+    if culprit is not None and culprit != waiter.member.rank:
+        shared = waiter.held_up if waiter.held_up_by == culprit else 0.0
+        passed_on = min(seconds, max(0.0, late.held_up - shared))
+    shares = (culprit, passed_on), (late.member.rank, seconds - passed_on)
+    return [(rank, share) for rank, share in shares if rank is not None and share > 0]
 
 
 def _duration(amount: float, name: str, rate: float | None, example: str) -> float:

@@ -1,8 +1,11 @@
 """What notices, in real time, a simulated device that does not give up its turn."""
 
 import sys
+import threading
 import time
 import traceback
+from collections.abc import Callable
+from functools import partial
 
 from device_thread.thread import SHORT_GRACE
 from parallel_device.runtime.step import Step
@@ -53,11 +56,14 @@ class Watchdog:
             patience = min(grace, SHORT_GRACE) if urgent else grace
             if self._overstays[seat] >= patience:
                 self._barked = True  # the grace is the step's, and not each device's in turn
-                step.abandon([seat.member])
-                self._turns.leave(seat)
+                _sheltered(partial(self._evict, seat))
         elif why := self._verdict(held, min(held, now - self._busy_at)):
             self._barked = True
-            step.expire(f"{step.topology.labels[seat.member.rank]} {why}")
+            _sheltered(partial(step.expire, f"{step.topology.labels[seat.member.rank]} {why}"))
+
+    def _evict(self, seat: Seat) -> None:
+        self._step.abandon([seat.member])
+        self._turns.leave(seat)
 
     def _verdict(self, held: float, blocked: float) -> str | None:
         """What is wrong with a device that has had the turn, and been idle, for so many seconds."""
@@ -76,6 +82,20 @@ class Watchdog:
                 f"timeout={timeout:g} s. If that is meant, raise Simulator(watchdog=...)."
             )
         return None
+
+
+def _sheltered(action: Callable[[], None]) -> None:
+    """Act on another thread, where Ctrl-C cannot land halfway and lose the turn.
+
+    After Ctrl-C here the action is done whole or not at all, and a later look may repeat it.
+    """
+    thread = threading.Thread(target=action, name="simulator watchdog", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # no thread is to be had
+        action()
+    else:
+        thread.join()
 
 
 def _is_being_debugged(seat: Seat) -> bool:
