@@ -154,9 +154,9 @@ def test_lines(pdev_device):
     }, output
     for pattern in (
         r"assert \[1, 7\] == \[0, 7\]\n(E.*\n)*E +At index 0 diff.*\n(E.*\n)*E +Raised on CPU:1",
-        r"as nondeterminism on 3 device",
+        r"as nondeterminism on 3 devices\. ",
         r"\nbriefly\nFound .*\nReplay it with: pytest test_it.py::test_skip_hides_nothing --pdev",
-        r"Also found: error on 3 device(.*\n)*KeyError: 'second'",
+        r"Also found: error on 3 devices\n(.*\n)*KeyError: 'second'",
         r"PytestWarning: barrier pairs up from different lines",
     ):
         assert re.search(pattern, output), output

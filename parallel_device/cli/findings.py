@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from xml.etree import ElementTree
 
+from parallel_device.stress.report import counted
+
 FORMAT_VERSION = 1
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -48,8 +50,8 @@ def merged(parts: Sequence[Findings]) -> Findings:
 def as_text(findings: Findings, seconds: float, interrupted: bool) -> str:
     """The failures, the warnings, and a last line that sums them up."""
     kinds = [found.kind for found in findings.failures]
-    count = f"{_counted(len(kinds), 'failure')} ({', '.join(kinds)})" if kinds else "No failure"
-    summary = f"{count} in {_counted(findings.runs, 'run')}, {seconds:.1f} s"
+    count = f"{counted(len(kinds), 'failure')} ({', '.join(kinds)})" if kinds else "No failure"
+    summary = f"{count} in {counted(findings.runs, 'run')}, {seconds:.1f} s"
     return "\n\n".join(
         [
             *(f"FAILED: {found.text}" for found in findings.failures),
@@ -99,7 +101,3 @@ def as_junit(findings: Findings, seconds: float, interrupted: bool, program: str
 def _xml(text: str) -> str:
     """XML has no way at all to write some characters, so they are shown as Python escapes."""
     return _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

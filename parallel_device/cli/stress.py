@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -23,6 +24,7 @@ from parallel_device.runtime import sites, tracebacks
 from parallel_device.stress import Failure, tokens
 from parallel_device.stress.exploration import Exploration, Settings, reproduce
 from parallel_device.stress.judging import signature
+from parallel_device.stress.report import counted
 from parallel_device.stress.soak import Soak, Upset
 
 _MAX_JOBS = 256
@@ -186,7 +188,7 @@ def _from_failure(failure: Failure, verbose: bool) -> Found:
     return Found(
         kind,
         devices,
-        brief(error),
+        _with_flags(brief(error)),
         _story(kind, devices, error, failure.recipe, verbose),
         failure.command,
         signature(kind, error),
@@ -203,12 +205,17 @@ def _from_upset(upset: Upset, again: str, verbose: bool) -> Found:
         f"Soak it again with: {again}"
     )
     text = _story(kind, devices, error, recipe, verbose)
-    return Found(kind, devices, brief(error), text, again, signature(kind, error))
+    return Found(kind, devices, _with_flags(brief(error)), text, again, signature(kind, error))
 
 
 def _story(kind: str, devices: int, error: BaseException, recipe: str, verbose: bool) -> str:
-    traceback = tracebacks.text(error, internals=verbose)
-    return f"{kind} on {devices} device{'s' * (devices != 1)}\n{traceback}\n\n{recipe}"
+    traceback = _with_flags(tracebacks.text(error, internals=verbose))
+    return f"{kind} on {counted(devices, 'device')}\n{traceback}\n\n{recipe}"
+
+
+def _with_flags(text: str) -> str:
+    """A hang's message names an option of `explore`. Name the flag in its place."""
+    return re.sub(r"(the run (?:took more than|passed)) max_", r"\1 --max-", text)
 
 
 def _replay_command(options: argparse.Namespace, launcher: list[str]) -> Callable[[str], str]:

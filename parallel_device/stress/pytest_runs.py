@@ -21,7 +21,7 @@ from parallel_device.stress.exploration import (
     name_checksum,
     reproduce,
 )
-from parallel_device.stress.report import Failure
+from parallel_device.stress.report import Failure, counted
 from parallel_device.stress.running import Program
 
 _FIXTURE = "pdev_device"
@@ -180,7 +180,7 @@ def _raise(failure: Failure, how: str) -> NoReturn:
     __tracebackhide__ = True
     error = failure.error
     if not _is_excuse(failure):
-        note = f"{how} {failure.kind} on {failure.devices} device(s). {failure.recipe}"
+        note = f"{how} {failure.kind} on {counted(failure.devices, 'device')}. {failure.recipe}"
         if isinstance(error, pytest.fail.Exception) and not error.pytrace:
             error.msg = f"{error.msg}\n{note}"  # pytest shows nothing else of it
         else:

@@ -39,12 +39,11 @@ class Failure:
     command: str
 
     def __repr__(self) -> str:
-        return f"<Failure {self.kind} on {self.devices} devices, {self.token}>"
+        return f"<Failure {self.kind} on {counted(self.devices, 'device')}, {self.token}>"
 
     def __str__(self) -> str:
-        return (
-            f"{self.kind} on {self.devices} device(s)\n{tracebacks.text(self.error)}\n{self.recipe}"
-        )
+        headline = f"{self.kind} on {counted(self.devices, 'device')}"
+        return f"{headline}\n{tracebacks.text(self.error)}\n{self.recipe}"
 
     @property
     def recipe(self) -> str:
@@ -92,12 +91,17 @@ class Report:
             raise failure.error
 
     def __repr__(self) -> str:
-        count = f"{len(self.failures)} distinct failure(s)" if self.failures else "No failure"
-        summary = f"{count} in {self.runs:,} runs ({self.seconds:.1f} s)"
+        count = counted(len(self.failures), "distinct failure") if self.failures else "No failure"
+        summary = f"{count} in {counted(self.runs, 'run')} ({self.seconds:.1f} s)"
         warnings = [f"Warning: {warning}" for warning in self.warnings]
         return "\n\n".join(
             [*(f"FAILED: {failure}" for failure in self.failures), *warnings, summary]
         )
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 device`, or `3 devices`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def describe(run: Run) -> tuple[str, ...]:

@@ -112,6 +112,31 @@ def test_a_loop_of_library_calls_is_a_hang():
     assert "max_switches=200" in str(failure.error)
 
 
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        ("while True: pdev.barrier()", ["--max-switches=200"]),
+        ("threading.Event().wait()", ["--max-seconds=0.2"]),
+        ("threading.Event().wait()", ["--max-seconds=0.2", "--real"]),
+    ],
+)
+def test_on_the_command_line_a_hang_names_the_flag(tmp_path, body, options):
+    (tmp_path / "program.py").write_text(
+        f"import threading, parallel_device as pdev\ndef step():\n    {body}\n"
+        "def main(device): device.execute(step)"
+    )
+    command = [sys.executable, "-m", "parallel_device", "stress", tmp_path / "program.py"]
+    done = subprocess.run([*command, "--devices=1", *options], capture_output=True, text=True)
+    [line] = [line for line in done.stdout.splitlines() if "DeadlineExceededError: the run" in line]
+    assert options[0] in line
+
+
+def test_counts_are_worded_as_on_the_command_line():
+    text = str(explore(lambda device: 1 / 0, devices=1, runs=1))
+    assert text.startswith("FAILED: error on 1 device\n")
+    assert "\n1 distinct failure in 1 run (" in text
+
+
 STUCK = """
 import threading
 from parallel_device.stress import explore
