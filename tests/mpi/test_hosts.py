@@ -41,7 +41,7 @@ def cut(host):
 @contextlib.contextmanager
 def reported_within_keep_alive():
     start = time.monotonic()
-    with pytest.raises(pdev.UnavailableError, match=r"task:1/.* was silent for keep_alive=3 s"):
+    with pytest.raises(pdev.UnavailableError, match=r"task:1 was silent for keep_alive=3 s"):
         yield
     assert time.monotonic() - start < KEEP_ALIVE + LEEWAY
 

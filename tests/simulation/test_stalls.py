@@ -2,6 +2,8 @@
 
 import bdb
 import contextlib
+import functools
+import itertools
 import signal
 import threading
 import time
@@ -11,7 +13,11 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from parallel_device.simulation import Cluster, Simulator
+from device_thread import DeviceThread
+from parallel_device.simulation import Cluster, Simulator, backend
+from parallel_device.simulation.virtual_time import VirtualTime
+from parallel_device.simulation.watchdog import Watchdog
+from tests.test_interrupts import interrupt_at
 
 
 def poll():
@@ -141,6 +147,73 @@ def test_ctrl_c_returns_control(release, blocks):
         with pytest.raises(KeyboardInterrupt):
             device.execute(run)
         assert device.collect(pdev.all_reduce, 1) == [3] * 3
+
+
+class Interrupter:
+    """Raises Ctrl-C once, at the line `number` of a call that is made through it."""
+
+    def __init__(self, number):
+        self.number, self.where = number, None
+
+    def call(self, fn, *args):
+        if self.where is not None:
+            fn(*args)
+            return
+        self.where = interrupt_at(self.number, functools.partial(fn, *args))
+        if self.where is not None:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("look_number", [0, 1], ids=["stopping", "evicting"])
+def test_ctrl_c_on_any_line_of_the_watchdog_leaves_somebody_with_the_turn(monkeypatch, look_number):
+    def run(stuck, release):
+        pdev.work(1 + pdev.rank())
+        if pdev.rank() == 0:
+            stuck.set()
+            release.wait()
+        pdev.barrier()
+
+    def look(watchdog, real=Watchdog.look):
+        if stuck.is_set():
+            interrupter.call(real, watchdog) if next(looks) == look_number else real(watchdog)
+
+    monkeypatch.setattr(backend, "LOOK_EVERY", 0.001)
+    monkeypatch.setattr(Watchdog, "look", look)
+    for number in itertools.count():
+        interrupter, looks = Interrupter(number), itertools.count()
+        stuck, release = threading.Event(), threading.Event()
+        device = Simulator(3, watchdog=0, blas_threads=None)
+        with DeviceThread("host") as host:
+            host.start_execute(
+                pytest.raises,
+                (KeyboardInterrupt, pdev.DeadlineExceededError),
+                *(device.execute, run, stuck, release),
+            )
+            caught = host.join(10)
+        stuck.clear()
+        release.set()
+        with device:
+            assert device.collect(pdev.all_reduce, 1) == [3] * 3, interrupter.where
+        assert (caught.type is KeyboardInterrupt) == (interrupter.where is not None)
+        if interrupter.where is None:
+            break
+    assert number > 20
+
+
+def test_ctrl_c_on_any_line_of_the_closing_of_a_step_loses_no_time(monkeypatch):
+    close = VirtualTime.close
+    monkeypatch.setattr(VirtualTime, "close", lambda pace: interrupter.call(close, pace))
+    for number in itertools.count():
+        interrupter = Interrupter(number)
+        with Simulator(3, blas_threads=None) as device:
+            with contextlib.suppress(KeyboardInterrupt):
+                device.execute(lambda: pdev.work(1 + pdev.rank()))
+            waits = [each.wait for each in device.report().devices]
+            assert (device.now, waits) == (3, [2, 1, 0]), interrupter.where
+            assert device._world.accounts.waited_for == [0, 0, 3], interrupter.where
+        if interrupter.where is None:
+            break
+    assert number > 20
 
 
 @pytest.mark.parametrize("timeout", [None, 0.5])
