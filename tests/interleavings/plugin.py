@@ -1,0 +1,75 @@
+"""The `search` fixture, and the tally that fails a session in which nothing was searched."""
+
+import inspect
+
+import pytest
+
+from device_thread import cancellation, gate, handshake, thread
+from parallel_device.host import sequence, waiting
+from parallel_device.runtime import mailbox, member, pace, rendezvous, step, threads
+from tests.interleavings import primitives
+from tests.interleavings.explorer import explore
+from tests.interleavings.schedule import Bounds
+
+WATCHED = (
+    *(cancellation, gate, handshake, thread),
+    *(mailbox, member, pace, rendezvous, step, threads),
+    *(sequence, waiting),
+)
+
+_tally = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--deeper", type=int, default=0, help="preemptions to add to every bound")
+    parser.addoption("--every-successor", action="store_true", help="make no search strict")
+
+
+@pytest.fixture
+def search(request, monkeypatch, record_property):
+    """`search(scenario, locks=2, lines=1)` returns the set of what the scenario returned.
+
+    It searches twice: with up to `locks` preemptions at uses of locks, queues and threads, and
+    with up to `lines` preemptions at those and at any line of the scenario's file or `WATCHED`.
+    `strict` makes long scenarios affordable: see `Bounds`.
+    """
+    primitives.install(monkeypatch)
+    deeper, lenient = map(request.config.getoption, ("deeper", "every_successor"))
+
+    def run(scenario, where, bounds):
+        outcomes = explore(scenario, bounds)
+        label = f"{where}={bounds.preemptions}{' strict' if bounds.strict else ''}"
+        record_property("search", (outcomes.total(), label))
+        return set(outcomes)
+
+    def search(scenario, *, locks=None, lines=None, strict=False):
+        files = frozenset(map(inspect.getfile, [scenario, *WATCHED]))
+        seen = set()
+        strict = strict and not lenient
+        if locks is not None:
+            seen |= run(scenario, "locks", Bounds(locks + deeper, strict=strict))
+        if lines is not None:
+            seen |= run(scenario, "lines", Bounds(lines + deeper, files, strict))
+        return seen
+
+    return search
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call":
+        name = report.nodeid.rpartition("/")[2]
+        _tally.extend((*value, name) for key, value in report.user_properties if key == "search")
+
+
+def pytest_sessionfinish(session):
+    if not _tally and session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.get_verbosity() >= 0:
+        for schedules, bound, name in _tally:
+            terminalreporter.line(f"{schedules:8,} {bound:14} {name}")
+    total = sum(schedules for schedules, _, _ in _tally)
+    summary = f"{total:,} schedules in {len(_tally)} searches"
+    terminalreporter.line(summary if _tally else "FAILED: no search was completed")

@@ -1,0 +1,108 @@
+"""Stand-ins for the locks, queues, threads and clock of the standard library."""
+
+import _thread
+import queue
+import sys
+import threading
+import time
+from collections import deque
+from types import SimpleNamespace
+
+from tests.interleavings.schedule import Thread
+
+
+def point(ready=None, timeout=None):
+    me = threading.current_thread()
+    if isinstance(me, Thread) and not me.ended:
+        return me.schedule.point(ready, timeout)
+    return ready is None or ready()  # a finalizer, after the run
+
+
+class Lock:
+    def __init__(self):
+        self._held = False
+        threading.current_thread().unshared = self
+
+    def acquire(self, blocking=True, timeout=-1):
+        me = threading.current_thread()
+        if me.unshared is self:  # a gate that is being made: nobody can race for it
+            me.unshared = None
+        elif not blocking or timeout == 0:
+            point()
+        else:
+            point(lambda: not self._held, None if timeout < 0 else timeout)
+        was_free, self._held = not self._held, True
+        return was_free
+
+    def release(self):
+        point()
+        if not self._held:
+            raise RuntimeError("release unlocked lock")
+        self._held = False
+
+    def locked(self):
+        point()
+        return self._held
+
+    def __enter__(self):
+        return self.acquire()
+
+    def __exit__(self, *error):
+        self.release()
+
+
+class RLock(Lock):
+    _owner, _depth = None, 0
+
+    def acquire(self, blocking=True, timeout=-1):
+        me = threading.current_thread()
+        if self._owner is not me and not super().acquire(blocking, timeout):
+            return False
+        self._owner, self._depth = me, self._depth + 1
+        return True
+
+    def release(self):
+        if self._owner is not threading.current_thread():
+            raise RuntimeError("cannot release un-acquired lock")
+        self._depth -= 1
+        if not self._depth:
+            self._owner = None
+            super().release()
+
+
+class SimpleQueue:
+    def __init__(self):
+        self._items = deque()
+
+    def put(self, item):
+        point()
+        self._items.append(item)
+
+    def get(self):
+        point(lambda: self._items)
+        return self._items.popleft()
+
+
+def monotonic():
+    return threading.current_thread().schedule.now
+
+
+def install(monkeypatch):
+    """Swap the stand-ins into the library's modules, however these import the real ones."""
+    swaps = {
+        id(threading.Lock): Lock,
+        id(_thread.allocate_lock): Lock,
+        id(threading.RLock): RLock,
+        id(_thread.RLock): RLock,
+        id(threading.Thread): Thread,
+        id(queue.SimpleQueue): SimpleQueue,
+        id(time.monotonic): monotonic,
+    }
+    for module in _thread, queue, threading, time:
+        names = {name: swaps.get(id(value), value) for name, value in vars(module).items()}
+        swaps[id(module)] = SimpleNamespace(**names)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("device_thread", "parallel_device.runtime", "parallel_device.host")):
+            for key, value in list(vars(module).items()):
+                if id(value) in swaps:
+                    monkeypatch.setattr(module, key, swaps[id(value)])

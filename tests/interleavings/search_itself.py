@@ -1,0 +1,68 @@
+"""The search, on programs whose schedules are known."""
+
+import itertools
+
+import pytest
+
+from tests.interleavings.explorer import FoundError, together
+from tests.interleavings.primitives import Lock, point
+from tests.interleavings.schedule import DeadlockError
+
+
+def test_with_enough_preemptions_every_order_is_seen(search):
+    def scenario():
+        log = []
+
+        def write(letter):
+            for _ in range(2):
+                point()
+                log.append(letter)
+
+        together(lambda: write("a"), lambda: write("b"), lambda: write("c"))
+        return tuple(log)
+
+    assert search(scenario, locks=4) == set(itertools.permutations("aabbcc"))
+
+
+def test_a_race_between_two_lines_needs_the_search_of_lines(search):
+    def scenario():
+        count = [0]
+
+        def add():
+            seen = count[0]
+            count[0] = seen + 1
+
+        together(add, add)
+        return count[0]
+
+    assert search(scenario, locks=2) == {2}
+    assert search(scenario, lines=1) == {1, 2}
+
+
+def test_a_deadlock_is_told_with_its_schedule(search):
+    def take(outer, inner):
+        with outer, inner:
+            pass
+
+    def scenario():
+        a, b = Lock(), Lock()
+        together(lambda: take(a, b), lambda: take(b, a))
+
+    with pytest.raises(FoundError, match=r"main is preempted at search_itself.py:\d+") as found:
+        search(scenario, locks=1)
+    assert isinstance(found.value.__cause__, DeadlockError)
+
+
+def test_a_scenario_with_one_schedule_fails(search):
+    with pytest.raises(AssertionError, match="only one schedule"):
+        search(lambda: None, locks=2)
+
+
+def test_a_scenario_that_does_not_repeat_itself_fails(search):
+    runs = itertools.count()
+
+    def scenario():
+        together(point, point, *[point] * (next(runs) % 2))
+
+    with pytest.raises(AssertionError, match="repeat"):
+        search(scenario, locks=1)

@@ -1,0 +1,205 @@
+"""Whole steps, from the host's call to its result, on the real backend."""
+
+import contextlib
+import math
+
+import numpy as np
+import pytest
+
+import parallel_device as pdev
+from device_thread import (
+    CancellationManager,
+    CancelledError,
+    DeadlineExceededError,
+    DeadlockError,
+    MismatchError,
+)
+from parallel_device.rules import arrays
+from parallel_device.rules.folding import Fold
+from parallel_device.runtime.pace import Pace
+from tests.interleavings import schedule
+from tests.interleavings.explorer import FoundError, attempt, together
+from tests.interleavings.primitives import point
+
+
+@contextlib.contextmanager
+def devices(count):
+    # With no limit on the grace, a member that misses its wake-up is never abandoned.
+    with schedule.unsearched():
+        device = pdev.ParallelDevice(count, seed=0, blas_threads=None, grace=None)
+    yield device
+    with schedule.unsearched():
+        assert device.collect(pdev.shift, 7) == [7] * count  # and it still works
+        device.close()
+
+
+def total():
+    return pdev.all_reduce(10 ** pdev.rank())
+
+
+def two_meetings_in_a_row():
+    with devices(2) as device:
+        assert device.collect(lambda: pdev.all_reduce(total() + pdev.rank())) == [23, 23]
+
+
+def test_two_members_meet_twice(search):
+    search(two_meetings_in_a_row, locks=2, lines=1)
+
+
+def test_three_members_meet(search):
+    def scenario():
+        with devices(3) as device:
+            assert device.collect(total) == [111] * 3
+
+    search(scenario, locks=1)
+    search(scenario, lines=1, strict=True)
+
+
+def cancelled_meanwhile(program):
+    manager = CancellationManager()
+
+    def host():
+        return attempt(lambda: (*device.collect(program, cancellation=manager),), CancelledError)
+
+    with devices(2) as device:
+        return together(host, manager.start_cancel)[0]
+
+
+def test_a_meeting_races_with_a_cancellation(search):
+    outcomes = search(lambda: cancelled_meanwhile(total), lines=1, strict=True)
+    assert outcomes == {(11, 11), CancelledError}
+
+
+def test_a_meeting_races_with_the_timeout(search):
+    def scenario():
+        with devices(2) as device:
+            return attempt(lambda: (*device.collect(total, timeout=1),), DeadlineExceededError)
+
+    assert search(scenario, lines=1, strict=True) == {(11, 11), DeadlineExceededError}
+
+
+def divide_by_zero():
+    return 1 / 0
+
+
+@pytest.mark.parametrize(
+    ("mine", "siblings", "error"),
+    [
+        pytest.param(total, list, DeadlockError, id="meeting-return"),
+        pytest.param(total, divide_by_zero, ZeroDivisionError, id="meeting-failure"),
+        pytest.param(pdev.recv, list, DeadlockError, id="recv-return"),
+        pytest.param(lambda: pdev.send(1, 1 - pdev.rank()), list, MismatchError, id="send-return"),
+        pytest.param(
+            lambda: pdev.sleep(math.inf), divide_by_zero, ZeroDivisionError, id="sleep-failure"
+        ),
+    ],
+)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_host_hears_why_a_sibling_never_came(search, rank, mine, siblings, error):
+    def scenario():
+        with devices(2) as device, pytest.raises(error):
+            device.collect(lambda: mine() if pdev.rank() == rank else siblings())
+
+    search(scenario, lines=1, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("other", "error"), [(pdev.barrier, MismatchError), (pdev.recv, DeadlockError)]
+)
+def test_members_that_wait_for_different_things_are_stopped(search, other, error):
+    def scenario():
+        with devices(2) as device, pytest.raises(error):
+            device.collect(lambda: other() if pdev.rank() else total())
+
+    search(scenario, locks=1, strict=True)
+
+
+@pytest.fixture
+def crew(monkeypatch):
+    """Lets two members share a large reduction, and lists the rank that does each slice."""
+    real_into, ranks = Fold.into, []
+
+    def into(*args):
+        point()
+        ranks.append(pdev.rank())
+        real_into(*args)
+
+    monkeypatch.setattr(Fold, "into", into)
+    monkeypatch.setattr(Pace, "crew_size", 2)
+    return ranks
+
+
+def large_total():
+    # Strided, so that the number of slices does not depend on the address.
+    x = np.empty((arrays.LARGE_BYTES // 8 + 1, 2))[:, 0]
+    x[:] = 10 ** pdev.rank()
+    pdev.all_reduce(x, out=x)
+    assert x[0] == x[-1] == int("1" * pdev.size())
+
+
+@pytest.mark.parametrize(("count", "lines"), [(2, 1), (3, None)])
+def test_nobody_leaves_before_the_crew_has_finished(search, crew, count, lines):
+    def scenario():
+        crew.clear()
+        with devices(count) as device:
+            device.collect(large_total)
+            return len(set(crew))
+
+    assert search(scenario, locks=1, lines=lines) == {1, 2}
+
+
+def test_a_failure_in_the_crew_reaches_the_host(search, crew, monkeypatch):
+    real_into = Fold.into
+
+    def into(fold, out, *args):
+        real_into(fold, out, *args)
+        if out.size > 1 and pdev.rank():
+            raise MemoryError
+
+    def scenario():
+        with devices(2) as device:
+            return attempt(lambda: len(device.collect(large_total)), MemoryError)
+
+    monkeypatch.setattr(Fold, "into", into)
+    assert search(scenario, locks=1) == {2, MemoryError}
+
+
+def test_a_crew_races_with_a_cancellation(search, crew):
+    outcomes = search(lambda: cancelled_meanwhile(large_total), locks=1, strict=True)
+    assert outcomes == {(None, None), CancelledError}
+
+
+@pytest.mark.parametrize("room", [0, 2])
+def test_messages_arrive_in_order(search, monkeypatch, room):
+    def talk():
+        if pdev.rank():
+            return pdev.recv(0), pdev.recv(0)
+        return pdev.send("a", 1), pdev.send("b", 1)
+
+    def scenario():
+        with devices(2) as device:
+            assert device.collect(talk)[1] == ("a", "b")
+
+    monkeypatch.setattr(Pace, "buffer_messages", room)
+    search(scenario, lines=1)
+
+
+def test_two_hosts_take_turns(search):
+    def scenario():
+        with devices(1) as device:
+            first, second = together(*[lambda: device.collect(pdev.step_id)] * 2)
+        return *first, *second
+
+    assert search(scenario, lines=1) == {(0, 1), (1, 0)}
+
+
+def test_a_planted_lost_wake_up_is_found(search, monkeypatch):
+    def park(self, member):
+        member.gate.wait(0)  # clears what it takes for a stale wake-up
+        member.gate.park()
+
+    monkeypatch.setattr(Pace, "park", park)
+    with pytest.raises(FoundError) as found:
+        search(two_meetings_in_a_row, locks=2)
+    assert isinstance(found.value.__cause__, schedule.DeadlockError)
+    assert found.value.preemptions == 1
