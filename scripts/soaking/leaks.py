@@ -1,0 +1,51 @@
+"""Counting threads and memory between rounds, when nothing runs."""
+
+import gc
+import linecache
+import sys
+import threading
+import time
+
+from soaking.plan import SoakError
+
+# Room for caches that are still filling. It does not grow with the number of steps.
+SPARE_BLOCKS = 1000
+SPARE_BYTES = 256 << 10
+
+
+def require_threads(allowed, seconds):
+    """Wait until only `allowed` threads are left. An abandoned one may still be on its way out."""
+    deadline = time.monotonic() + seconds
+    while len(threads := threading.enumerate()) > allowed:
+        if time.monotonic() > deadline:
+            names = sorted(thread.name for thread in threads)
+            raise SoakError(f"thread leak: {len(names)} threads, not {allowed}: {names[:40]}")
+        time.sleep(0.01)  # there is no waiting for whichever thread ends first
+
+
+class Memory:
+    """The growth, since it was made, of Python's allocated blocks and of its containers.
+
+    Not of the resident size, which depends on what malloc keeps for each thread.
+    """
+
+    def __init__(self):
+        self._start = _measure()
+        self.blocks = self.bytes = 0
+
+    def check(self):
+        self.blocks, self.bytes = (
+            now - then for now, then in zip(_measure(), self._start, strict=True)
+        )
+        if self.blocks > SPARE_BLOCKS or self.bytes > SPARE_BYTES:
+            raise SoakError(f"memory leak: {self}")
+
+    def __str__(self):
+        return f"{self.blocks:+,} blocks, {self.bytes:+,} bytes in containers"
+
+
+def _measure():
+    linecache.clearcache()  # it has each file that was in the stack of a timeout
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    gc.collect()
+    return sys.getallocatedblocks(), sum(map(sys.getsizeof, gc.get_objects()))

@@ -1,0 +1,132 @@
+"""One random step: what it does, what goes wrong in it, and how it may end."""
+
+import threading
+
+import numpy as np
+
+import parallel_device as pdev
+from soaking.operations import OPERATIONS
+
+SMALL, LARGE = 24, 24 * 3000  # elements; any of our device counts divides them
+LARGE_CHANCE = 0.005
+LONGEST_DELAY = 0.002  # about as long as a step, so that it may end at any stage of one
+
+# What one device does, with its weight and the errors that it explains.
+FAULTS = {
+    None: (70, ()),
+    "raises": (12, ()),
+    "cancels, then raises": (3, ()),
+    "cancels": (5, (pdev.CancelledError,)),
+    "returns early": (5, (pdev.DeadlockError, pdev.MismatchError)),
+    "sleeps": (5, ()),
+    "stalls": (0.02, ()),  # and so is abandoned, which takes a while
+}
+# What races with it from outside.
+RIVALS = {
+    None: (74, ()),
+    "timeout": (12, (pdev.DeadlineExceededError,)),
+    "manager": (10, (pdev.CancelledError,)),
+    "future": (4, (pdev.CancelledError,)),
+}
+
+
+class SoakError(Exception):
+    """The library has broken a promise."""
+
+
+class PlantedError(Exception):
+    """What a device raises on purpose."""
+
+
+class Plan:
+    """The host makes it, devices run it, and the host judges it once the step is over."""
+
+    def __init__(self, random, size, variable, host):
+        self.variable, self.host = variable, host
+        self.names = random.choices(list(OPERATIONS), k=random.randint(1, 3))
+        length = LARGE if random.random() < LARGE_CHANCE else SMALL
+        numbers = np.random.default_rng(random.getrandbits(64))
+        self.inputs = numbers.integers(1 << 40, size=(len(self.names), size, length))
+        self.amount = random.randrange(1, 1000)
+        self.fault, self.rival = _draw(random, FAULTS), _draw(random, RIVALS)
+        if self.fault in ("sleeps", "stalls"):
+            self.rival = (
+                "timeout" if self.fault == "stalls" else random.choice(["timeout", "manager"])
+            )
+        self.victim = random.randrange(size)
+        # It may fail after the last operation, but to return there would be no fault.
+        self.moment = random.randrange(len(self.names) + (self.fault != "returns early"))
+        self.delay = random.random() * LONGEST_DELAY
+        self.manager = pdev.CancellationManager()
+        self.over = threading.Event() if self.fault == "stalls" else None
+        self.planted = None  # set by the victim
+
+    def __str__(self):
+        fault = f"rank {self.victim} {self.fault} at {self.moment}" if self.fault else "no fault"
+        return f"{self.names} on {self.inputs.shape[1:]}, {fault}, racing with {self.rival}"
+
+    @property
+    def options(self):
+        timeout = self.delay if self.rival == "timeout" else None
+        return {"timeout": timeout, "cancellation": self.manager}
+
+    def run(self):
+        """On each device: add to the variable, then run the operations."""
+        rank = pdev.rank()
+        before = self.variable.value[self.host]
+        self.variable.assign_add(self.amount * (np.arange(2) == self.host))
+        results = []
+        try:
+            for moment in range(len(self.names) + 1):
+                if self.fault and (rank, moment) == (self.victim, self.moment):
+                    self._misbehave()
+                    if self.fault == "returns early":
+                        break
+                if moment < len(self.names):
+                    results.append(OPERATIONS[self.names[moment]].run(self.inputs[moment, rank]))
+        except pdev.Cancelled:
+            if self.fault == "raises" and self.rival is None and self.amount % 2:
+                raise OSError("a sibling's clean-up failed too") from None
+            raise
+        return before, results
+
+    def _misbehave(self):
+        if self.fault.startswith("cancels"):
+            self.manager.start_cancel()
+        if self.fault.endswith("raises"):
+            self.planted = PlantedError()
+            raise self.planted
+        if self.fault == "sleeps":
+            pdev.sleep(1e6)
+        if self.fault == "stalls":
+            self.over.wait()
+
+    def judge_results(self, results, total):
+        """Check a step that succeeded. `total` is what its host's earlier successes added up to."""
+        if self.fault:
+            raise SoakError(f"masked error: the step succeeded: {self}")
+        if len(results) != self.inputs.shape[1]:
+            raise SoakError(f"wrong value: {len(results)} results: {self}")
+        for rank, (before, values) in enumerate(results):
+            if before != total:
+                raise SoakError(f"wrong variable: {before} on rank {rank}, not {total}: {self}")
+            for name, inputs, value in zip(self.names, self.inputs, values, strict=True):
+                if not np.array_equal(value, OPERATIONS[name].oracle(inputs, rank)):
+                    raise SoakError(f"wrong value: from {name} on rank {rank}: {self}")
+
+    def judge_error(self, error):
+        """Check a step that failed, and return whether a device was abandoned in it."""
+        abandoned = [outcome.state == "running" for outcome in pdev.outcomes(error)]
+        planted, self.planted = self.planted, None
+        if planted is not None and not (abandoned and abandoned[self.victim]):
+            if error is not planted:
+                raise SoakError(f"masked error: got {error!r}: {self}") from error
+        elif not isinstance(error, FAULTS[self.fault][1] + RIVALS[self.rival][1]):
+            raise SoakError(f"unexplained error: got {error!r}: {self}") from error
+        if self.over is not None:
+            self.over.set()
+        return any(abandoned)
+
+
+def _draw(random, table):
+    return random.choices(list(table), [weight for weight, _ in table.values()])[0]
