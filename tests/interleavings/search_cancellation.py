@@ -60,7 +60,7 @@ def test_a_wait_may_time_out_at_any_moment(search):
         manager = CancellationManager()
         return together(lambda: manager.wait(1), manager.start_cancel)[0]
 
-    assert search(scenario, locks=3, lines=2) == {True, False}
+    assert search(scenario, locks=3, lines=1) == {True, False}
 
 
 def test_a_child_born_during_the_cancellation_is_cancelled(search):

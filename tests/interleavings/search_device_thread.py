@@ -65,7 +65,7 @@ def test_a_start_that_races_with_close_is_run_or_refused(search):
         )
         return result, len(ran)
 
-    assert search(scenario, locks=2, lines=1) == {(None, 1), (FailedPreconditionError, 0)}
+    assert search(scenario, lines=1) == {(None, 1), (FailedPreconditionError, 0)}
 
 
 def test_close_wakes_a_start_that_waits_for_its_turn(search):
@@ -77,7 +77,7 @@ def test_close_wakes_a_start_that_waits_for_its_turn(search):
         )
         return thread.join(), second
 
-    assert search(scenario, locks=1, lines=1) == {("1", FailedPreconditionError)}
+    assert search(scenario, lines=1) == {("1", FailedPreconditionError)}
 
 
 def test_a_join_that_times_out_can_be_repeated(search):

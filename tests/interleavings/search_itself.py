@@ -14,14 +14,14 @@ def test_with_enough_preemptions_every_order_is_seen(search):
         log = []
 
         def write(letter):
-            for _ in range(2):
+            for _ in range(3):
                 point()
                 log.append(letter)
 
-        together(lambda: write("a"), lambda: write("b"), lambda: write("c"))
+        together(lambda: write("a"), lambda: write("b"))
         return tuple(log)
 
-    assert search(scenario, locks=4) == set(itertools.permutations("aabbcc"))
+    assert search(scenario, locks=5) == set(itertools.permutations("aaabbb"))
 
 
 def test_a_race_between_two_lines_needs_the_search_of_lines(search):

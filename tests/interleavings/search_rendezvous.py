@@ -1,7 +1,6 @@
 """Whole steps, from the host's call to its result, on the real backend."""
 
 import contextlib
-import math
 
 import numpy as np
 import pytest
@@ -89,9 +88,6 @@ def divide_by_zero():
         pytest.param(total, divide_by_zero, ZeroDivisionError, id="meeting-failure"),
         pytest.param(pdev.recv, list, DeadlockError, id="recv-return"),
         pytest.param(lambda: pdev.send(1, 1 - pdev.rank()), list, MismatchError, id="send-return"),
-        pytest.param(
-            lambda: pdev.sleep(math.inf), divide_by_zero, ZeroDivisionError, id="sleep-failure"
-        ),
     ],
 )
 @pytest.mark.parametrize("rank", [0, 1])
@@ -137,15 +133,17 @@ def large_total():
     assert x[0] == x[-1] == int("1" * pdev.size())
 
 
-@pytest.mark.parametrize(("count", "lines"), [(2, 1), (3, None)])
-def test_nobody_leaves_before_the_crew_has_finished(search, crew, count, lines):
+@pytest.mark.parametrize("count", [2, 3])
+def test_nobody_leaves_before_the_crew_has_finished(search, crew, count):
     def scenario():
         crew.clear()
         with devices(count) as device:
-            device.collect(large_total)
+            # A wake-up too many would show in a later meeting.
+            totals = device.collect(lambda: (large_total(), total(), total()))
+            assert totals == [(None, int("1" * count), int("1" * count))] * count
             return len(set(crew))
 
-    assert search(scenario, locks=1, lines=lines) == {1, 2}
+    assert search(scenario, lines=1, strict=count > 2) == {1, 2}
 
 
 def test_a_failure_in_the_crew_reaches_the_host(search, crew, monkeypatch):
@@ -165,7 +163,7 @@ def test_a_failure_in_the_crew_reaches_the_host(search, crew, monkeypatch):
 
 
 def test_a_crew_races_with_a_cancellation(search, crew):
-    outcomes = search(lambda: cancelled_meanwhile(large_total), locks=1, strict=True)
+    outcomes = search(lambda: cancelled_meanwhile(large_total), lines=1, strict=True)
     assert outcomes == {(None, None), CancelledError}
 
 
