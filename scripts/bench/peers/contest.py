@@ -130,7 +130,7 @@ def calibrated(job, key):
     """A contender that takes about `SAMPLE`, after a few calls to refill the caches."""
 
     def measure(repeats):
-        return max(ask(job, "seconds", key, (repeats + 6) // 8, repeats))
+        return max(ask(job, "seconds", key, 1 + repeats // 8, repeats))
 
     repeats = 1
     while (each := measure(repeats)) * repeats < SAMPLE / 4:
