@@ -100,5 +100,7 @@ def _sheltered(action: Callable[[], None]) -> None:
 
 def _is_being_debugged(seat: Seat) -> bool:
     frame = sys._current_frames().get(seat.member.thread_id or 0)
+    if frame is None:  # `walk_stack` would take this frame instead, and make a cycle with it
+        return False
     modules = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame))
-    return frame is not None and any(str(name).partition(".")[0] in _DEBUGGERS for name in modules)
+    return any(str(name).partition(".")[0] in _DEBUGGERS for name in modules)
