@@ -4,6 +4,16 @@ import threading
 
 import pytest
 
+from tests.freeing import FREE_THREADED, ends
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_gil_comes_back():
+    """Importing an extension that needs the GIL turns it on for good, which would hide races."""
+    yield
+    if FREE_THREADED:
+        assert not sys._is_gil_enabled(), "an import or PYTHON_GIL has turned the GIL on"
+
 
 @pytest.fixture(autouse=True)
 def no_leaked_threads():
@@ -13,9 +23,7 @@ def no_leaked_threads():
     started = {t for t in set(threading.enumerate()) - before if not hasattr(t, "outlives_tests")}
     if started:
         gc.collect()
-    for thread in started:
-        thread.join(10)
-    assert [thread.name for thread in started if thread.is_alive()] == []
+    assert [thread.name for thread in started if not ends(thread)] == []
 
 
 @pytest.fixture

@@ -117,7 +117,11 @@ def test_ctrl_c_at_any_moment_of_a_wait_leaves_the_device_working():
         def run(device, moment):
             events = itertools.count()
 
-            def interrupt(frame, event, _):
+            def interrupt(frame, event, callee):
+                # Only 3.14 reports the `__enter__` of a `with` as a call. An interrupt there skips
+                # `__exit__`, which is the interpreter's fault (CPython's gh-148874) and not ours.
+                if getattr(callee, "__name__", "") == "__enter__" != frame.f_code.co_name:
+                    return
                 # Python runs signal handlers as a function begins, and after a call into C.
                 if event in ("call", "c_return") and next(events) == moment:
                     raise KeyboardInterrupt

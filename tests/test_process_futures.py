@@ -27,6 +27,8 @@ def test_ctrl_c_in_a_wait_stops_the_submitted_steps(wait):
 @pytest.mark.parametrize("dropped", [False, True])
 def test_an_error_that_nobody_retrieved_is_printed_once(dropped):
     done = python(f"""
+        from tests.freeing import ends
+
         device = pdev.ParallelDevice(2)
         device.submit(lambda: 1 / 0)
         device.submit(lambda: [][0]).exception()
@@ -34,8 +36,7 @@ def test_an_error_that_nobody_retrieved_is_printed_once(dropped):
         device.collect(list)
         if {dropped}:
             del device
-            for thread in threading.enumerate()[1:]:
-                thread.join()
+            assert all(map(ends, threading.enumerate()[1:]))
             os._exit(0)
     """)
     assert done.stderr.count("step 0, which nobody retrieved") == 1
@@ -45,11 +46,12 @@ def test_an_error_that_nobody_retrieved_is_printed_once(dropped):
 
 def test_a_step_outlives_the_last_name_of_its_device_and_its_error_is_printed():
     done = python("""
+        from tests.freeing import ends
+
         go = threading.Event()
         pdev.ParallelDevice(2).submit(lambda: go.wait() / 0)
         go.set()
-        for thread in threading.enumerate()[1:]:
-            thread.join()
+        assert all(map(ends, threading.enumerate()[1:]))
         os._exit(0)
     """)
     assert "ZeroDivisionError" in done.stderr

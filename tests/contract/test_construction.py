@@ -1,10 +1,13 @@
 """Counts, names and meshes."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import parallel_device as pdev
 from tests.contract.arrays import assert_mentions
+from tests.freeing import FREE_THREADED
 
 
 def test_a_count_gives_numbered_cpus(make_device):
@@ -75,3 +78,11 @@ def test_bad_values_are_refused_by_name(make_device, argument, value, shown):
 def test_threads_refuse_a_type_that_they_cannot_run():
     with pytest.raises(pdev.InvalidArgumentError, match="GPU:0"):
         pdev.ParallelDevice(["CPU:0", "GPU:0"])
+
+
+def test_devices_have_a_gil_only_if_python_was_built_with_one(make_device):
+    def has_gil():
+        pdev.all_reduce(np.ones(1 << 17))  # so that whatever moves data has been imported
+        return sys.version_info < (3, 13) or sys._is_gil_enabled()
+
+    assert make_device(2).collect(has_gil) == [not FREE_THREADED] * 2

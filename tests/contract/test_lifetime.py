@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
+from tests.freeing import ends, eventually, is_freed
 
 shared = pytest.mark.needs("shared_memory")
 
@@ -70,8 +71,7 @@ def test_a_tensor_keeps_its_device_alive_and_no_longer(backend, no_collector):
         tensor.device.execute(lambda x: 1 / int(x), tensor)
     del tensor
     for worker in workers:
-        worker.join(10)
-        assert not worker.is_alive()
+        assert ends(worker)
 
 
 @pytest.mark.needs("shared_memory", "real_time")
@@ -151,7 +151,7 @@ def test_an_idle_device_holds_no_data(make_device, no_collector, name, run):
     with contextlib.suppress(pdev.ParallelDeviceError, OSError, KeyError):
         run(device, STEPS[name], x, timeout=timeout, cancellation=manager)
     del x
-    assert freed.wait(5)
+    assert eventually(freed.wait, 5)
 
 
 @shared
@@ -162,6 +162,6 @@ def test_a_collectives_result_is_freed_within_the_step(make_device, no_collector
         memory = weakref.ref(total if total.base is None else total.base)
         del total
         pdev.barrier()
-        return memory() is None
+        return is_freed(memory)
 
     assert make_device(3).collect(step) == [True] * 3

@@ -11,6 +11,7 @@ import pytest
 
 import parallel_device as pdev
 from tests.contract.arrays import LAYOUTS, assert_mentions, assert_same, draw
+from tests.freeing import is_freed
 
 shared = pytest.mark.needs("shared_memory")
 live = pytest.mark.needs("shared_memory", "real_time")
@@ -270,4 +271,4 @@ def test_nothing_holds_the_input_afterwards(make_device, no_collector, call, fn)
     with contextlib.suppress(ZeroDivisionError, pdev.MismatchError):
         getattr(device, call)(fn, x)
     del x
-    assert reference() is None
+    assert is_freed(reference)

@@ -13,6 +13,7 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.simulation import Phantom
+from tests.freeing import is_freed
 
 shared = pytest.mark.needs("shared_memory")
 concurrent = pytest.mark.needs("shared_memory", "real_time")
@@ -428,7 +429,7 @@ def test_values_are_freed_once_replaced_discarded_or_dropped(make_device, no_col
             raise KeyError
 
     def alive():
-        return [array() is not None for array in arrays]
+        return [not is_freed(array) for array in arrays]
 
     device, arrays = make_device(1), []
     v = device.variable(np.zeros(3))

@@ -15,6 +15,7 @@ from device_thread import (
     FailedPreconditionError,
     InvalidArgumentError,
 )
+from tests.freeing import eventually
 
 
 class Data:
@@ -158,7 +159,7 @@ def test_an_idle_thread_holds_no_data(thread, no_collector, fn):
     except ZeroDivisionError:
         pass
     del data
-    assert freed.wait(10)
+    assert eventually(freed.wait, 10)
 
 
 def test_bad_arguments_are_named_and_start_nothing(thread):

@@ -1,6 +1,7 @@
 """What the tests of real MPI jobs share."""
 
 import contextlib
+import ctypes
 import os
 import select
 import subprocess
@@ -9,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+SYS_PIDFD_OPEN = 434
 
 
 def family():
@@ -29,10 +31,18 @@ def footprint():
     return family(), [line.split()[5] for line in lines if " /dev/shm/" in line]
 
 
+def pidfd_open(pid):
+    """`os.pidfd_open`, which a Python built for old kernels lacks, as conda's is."""
+    descriptor = ctypes.CDLL(None, use_errno=True).syscall(SYS_PIDFD_OPEN, pid, 0)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def assert_gone(footprints):
     for pids, _ in footprints:
         for pid in pids:
-            with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb") as ended:
+            with contextlib.suppress(ProcessLookupError), open(pidfd_open(pid), "rb") as ended:
                 assert select.select([ended], [], [], 10)[0], command_line(pid)
     files = [path for _, paths in footprints for path in paths if os.path.exists(path)]
     assert not files, files

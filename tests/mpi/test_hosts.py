@@ -14,6 +14,7 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.mpi import MpiDevice
+from tests.mpi.ranks import pidfd_open
 
 LAUNCHER = os.environ.get("TEST_HOSTS_LAUNCHER")
 KEEP_ALIVE = 3
@@ -50,7 +51,7 @@ def reported_within_keep_alive():
 def workers_end(device):
     """By the end of the block, or soon after it, the device's processes have exited."""
     with contextlib.ExitStack() as stack:
-        processes = [os.pidfd_open(pid) for pid in device.collect(os.getpid)]
+        processes = [pidfd_open(pid) for pid in device.collect(os.getpid)]
         for process in processes:
             stack.callback(os.close, process)
         yield

@@ -17,6 +17,7 @@ from device_thread import DeviceThread
 from parallel_device.simulation import Cluster, Simulator, backend
 from parallel_device.simulation.virtual_time import VirtualTime
 from parallel_device.simulation.watchdog import Watchdog
+from tests.freeing import is_freed
 from tests.test_interrupts import interrupt_at
 
 
@@ -229,4 +230,4 @@ def test_a_step_leaves_no_cycle_that_holds_data(no_collector, timeout):
         with contextlib.suppress(pdev.DeadlineExceededError):
             device.execute(run, timeout=timeout)
         assert seen
-        assert [ref for ref in seen if ref() is not None] == []
+        assert [ref for ref in seen if not is_freed(ref)] == []
