@@ -4,6 +4,11 @@ is_recent() {
     "$1" -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 }
 
+# Prints such as 3.11, or 3.14t for a free-threaded build. Prints nothing for what does not run.
+kind_of() {
+    "$1" -c 'import sys; print("%d.%d%s" % (*sys.version_info[:2], sys.abiflags))' 2>/dev/null
+}
+
 find_python() {
     if [ -n "${PYTHON:-}" ]; then
         set -- "$PYTHON"
@@ -24,9 +29,34 @@ find_python() {
     return 1
 }
 
-# Put .venv on the PATH, with the project and the extras $1 installed. Nothing is ever deleted.
+# Prints the path of Python $1, such as 3.14t: one on the PATH, or else one that micromamba installs.
+provide_python() {
+    prefix=$root/.venv-pythons/$1
+    for candidate in "python$1" python3 "$prefix/bin/python"; do
+        if [ "$(kind_of "$candidate")" = "$1" ] && is_recent "$candidate"; then
+            command -v "$candidate"
+            return
+        fi
+    done
+    if ! command -v micromamba >/dev/null; then
+        echo "Found no python$1 with its venv module on the PATH, and no micromamba to install it." >&2
+        echo "Install either one, and run $0 again." >&2
+        return 1
+    fi
+    case $1 in
+    *t) package=python-freethreading=${1%t} ;;
+    *) package=python=$1 ;;
+    esac
+    echo "Installing $package in $prefix" >&2
+    micromamba create -q -y -p "$prefix" --override-channels -c conda-forge "$package" >&2 &&
+        echo "$prefix/bin/python"
+}
+
+# Put an environment on the PATH, with the project and the extras $1 installed. It is .venv or $VENV,
+# counted from the checkout, and pip obeys the file $CONSTRAINTS if set. Nothing is ever deleted.
 use_environment() {
-    venv=$root/.venv
+    venv=${VENV:-.venv}
+    case $venv in /*) ;; *) venv=$root/$venv ;; esac
     if ! is_recent "$venv/bin/python" || [ ! -e "$venv/bin/pip" ]; then
         python=$(find_python)
         echo "Making $venv" >&2
@@ -36,12 +66,21 @@ use_environment() {
             return 1
         fi
     fi
+    if [ -n "${PYTHON:-}" ] && [ "$(kind_of "$PYTHON")" != "$(kind_of "$venv/bin/python")" ]; then
+        echo "$venv has Python $(kind_of "$venv/bin/python"), which PYTHON=$PYTHON is not." >&2
+        echo "Remove it, or name another: VENV=.venv-other $0" >&2
+        return 1
+    fi
     # An editable install is tied to the checkout's path, so that is part of the stamp.
     stamp=$venv/installed-$1
-    wanted=$(printf '%s\n' "$root" && "$venv/bin/python" -V && cat "$root/pyproject.toml")
+    wanted=$(
+        printf '%s\n' "$root" && "$venv/bin/python" -V &&
+            cat "$root/pyproject.toml" ${CONSTRAINTS:+"$CONSTRAINTS"}
+    )
     if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing the project with [$1]" >&2
-        (cd "$root" && "$venv/bin/python" -m pip install -q --disable-pip-version-check -e ".[$1]")
+        "$venv/bin/python" -m pip install -q --disable-pip-version-check \
+            ${CONSTRAINTS:+-c "$CONSTRAINTS"} -e "${root}[$1]"
         printf '%s\n' "$wanted" >"$stamp"
     fi
     export PATH="$venv/bin:$PATH"
