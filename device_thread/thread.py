@@ -52,12 +52,13 @@ class DeviceThread:
         self._pid = os.getpid()
         self._handshake: Handshake[_Execution] = Handshake(f"device thread {name!r}")
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
-        # Keeps a job from being queued behind the order to stop. A signal handler may re-enter.
+        # Guards `_closed`, so that no job is queued behind the order to stop. A signal handler
+        # may re-enter it.
         self._posting = threading.RLock()
+        self._closed = False
         # The worker holds the queue and not `self`, so that `self` can be collected.
         self._thread = threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True)
-        self._stop = weakref.finalize(self, self._jobs.put, None)
-        self._stop.atexit = False
+        weakref.finalize(self, self._jobs.put, None).atexit = False
         try:
             self._thread.start()
         except RuntimeError as error:
@@ -110,7 +111,7 @@ class DeviceThread:
     def post(self, job: Job) -> None:
         """Queue `job()` with nobody to join it, for schedulers that gather results themselves."""
         with self._posting:
-            if not self._stop.alive:
+            if self._closed:
                 raise FailedPreconditionError(
                     f"device thread {self._name!r} is closed. Make a new one."
                 )
@@ -126,7 +127,7 @@ class DeviceThread:
             return
         self._handshake.close()
         with self._posting:
-            self._stop.detach()  # calling it would do nothing in an `atexit` handler
+            self._closed = True
             self._jobs.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(None if seconds > threading.TIMEOUT_MAX else seconds)
@@ -144,7 +145,7 @@ class DeviceThread:
         self.close(None if error is None else SHORT_GRACE)
 
     def __repr__(self) -> str:
-        return f"<DeviceThread {self._name!r}{'' if self._stop.alive else ', closed'}>"
+        return f"<DeviceThread {self._name!r}{', closed' if self._closed else ''}>"
 
     def _require_outside(self, call: str) -> None:
         if os.getpid() != self._pid:

@@ -42,6 +42,8 @@ def pack(device: ParallelDevice, values: Any, copy: bool) -> Any:
 def pack_results(device: ParallelDevice, results: Sequence[Any]) -> Any:
     """The tree of tensors for what a step returned."""
     try:
+        if _are_alike_arrays(results):
+            return make_tensor(device, list(map(trees.read_only, results)))
         return _zip(device, results, "result", returned=True)
     except DisagreementError as disagreement:
         text = _explain(device, disagreement, " of their results")
@@ -79,11 +81,19 @@ def own_tensors(
 
 def tensor_of(device: ParallelDevice, column: Sequence[Any], copy: bool = False) -> ParallelTensor:
     """A tensor of one checked leaf a device."""
-    first = column[0]
-    if not all(type(leaf) is np.ndarray and leaf.dtype == first.dtype for leaf in column):
+    if not _are_alike_arrays(column):
         column = agreement.as_arrays(agreement.same_dtype(column))
     seal = arrays.snapshot if copy else trees.read_only
     return make_tensor(device, [x if type(x) is ParallelTensor else seal(x) for x in column])
+
+
+def _are_alike_arrays(values: Sequence[Any]) -> bool:
+    """Whether all are plain arrays of one dtype, which need no further check."""
+    first = values[0]
+    for value in values:
+        if type(value) is not np.ndarray or value.dtype != first.dtype:
+            return False
+    return not first.dtype.hasobject
 
 
 def _zip(

@@ -56,7 +56,8 @@ class Fold:
         elif op == "sum" and dtype.kind == "b":
             self.dtype = np.dtype(np.int64)
         self.wide = np.dtype(np.float32) if self.dtype == np.float16 else self.dtype
-        self._is_plain = self.wide == dtype
+        self._is_plain = self.wide == dtype  # nothing is converted
+        self._is_bare = self._is_plain and not self.is_mean  # the ufunc alone does it all
         # NumPy rounds a complex product differently in place, and in slices of some lengths.
         self._is_fussy = op == "prod" and dtype.kind == "c"
         self.most_at_once = math.inf if self._is_fussy else arrays.LARGE_BYTES  # else in slices
@@ -77,15 +78,15 @@ class Fold:
     def whole(self, values: Sequence[Array], weights: Sequence[float] | None = None) -> Array:
         """Fold the values into a new read-only array."""
         first = values[0]
-        if self._is_fussy:
-            total = np.array(functools.reduce(self.ufunc, values), self.dtype, order="C")
-        elif first.nbytes < arrays.ALIGNED_BYTES:
-            total = np.empty(first.shape, self.dtype)
-            self.into(total, values, weights)
+        is_bare = self._is_bare and weights is None and first.nbytes < arrays.ALIGNED_BYTES
+        if is_bare or self._is_fussy:
+            total = functools.reduce(self.ufunc, values)
+            total = np.asarray(total.copy() if total is first else total, self.dtype, "C")
+            total.setflags(False)
         else:
             total, window = arrays.allocate(first.shape, self.dtype)
             self.into(window, values, weights)
-        return arrays.freeze(total)
+        return total
 
     def in_slices(
         self,

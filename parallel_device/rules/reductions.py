@@ -38,7 +38,7 @@ class Reduction(Rule):
         fold = fold_for(self.op, first.dtype)
         if isinstance(first, Phantom):
             return first.astype(fold.dtype)
-        values, weights = weighted(column, meeting.prepared)
+        values, weights = weighted(column, meeting.prepared) if meeting.prepared else (column, None)
         if first.nbytes <= fold.most_at_once:
             return fold.whole(values, weights)
         total, window = arrays.allocate(first.shape, fold.dtype)
@@ -58,10 +58,12 @@ class AllReduce(Reduction):
 
     def prepare(self, meeting: Agenda) -> None:
         for offer in meeting.offers:
-            if offer.own is not None:
-                break
-        else:
-            return
+            if offer.out is not None:
+                meeting.has_out = True
+            if offer.own is not None and meeting.prepared is None:
+                meeting.prepared = self._weights(meeting)
+
+    def _weights(self, meeting: Agenda) -> list[float]:
         weights = [offer.own for offer in meeting.offers]
         if None in weights:
             sides = ["no weight" if weight is None else "a weight" for weight in weights]
@@ -71,12 +73,11 @@ class AllReduce(Reduction):
                 "in all_reduce, weight is 0 on every device, so there is no mean. "
                 "At least one device must have a positive weight."
             )
-        meeting.prepared = weights
+        return weights
 
     def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
-        for offer in meeting.offers:
-            if offer.out is not None and type(column[0]) is not Phantom:
-                return self._apply_with_out(column, meeting)
+        if meeting.has_out and type(column[0]) is not Phantom:
+            return self._apply_with_out(column, meeting)
         return [self.total(column, meeting)] * meeting.size
 
     def _apply_with_out(self, column: Sequence[Array], meeting: Agenda) -> Sequence[Leaf]:
@@ -184,7 +185,8 @@ def _require_room(buffer: object, op: str, value: Array) -> None:
             "must be a writable array. Arguments and results of collectives are read-only: "
             "make a buffer with np.empty_like or .copy()."
         )
-    trees.as_leaf(buffer)
+    if type(buffer) is not np.ndarray:
+        trees.as_leaf(buffer)
     dtype = fold_for(op, value.dtype).dtype
     if buffer.dtype != dtype or buffer.shape != value.shape:
         raise UnfitLeafError(

@@ -74,6 +74,7 @@ class Agenda:
     size: int
     jobs: Jobs
     index: int = 0  # of the leaf at hand
+    has_out: bool = False  # some member gave buffers for its result
     prepared: Any = None  # whatever `Rule.prepare` left for `Rule.apply`
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -24,7 +23,6 @@ Task: TypeAlias = tuple[Context, Callable[..., Any], tuple[Any, ...], dict[str, 
 """What one device runs: context variables, function, args and kwargs."""
 
 RECENT_CALLS = 16
-_UNTRACED = contextlib.nullcontext()
 
 
 class _ThreadState(threading.local):
@@ -135,16 +133,18 @@ class Member:
             self.alone = "an initializer"
             setup()
             self.alone = None
-        context, fn, args, kwargs = task
-        with (
-            Span(self, "step", self.step.name, self.step.origin)
-            if self.step.recorders
-            else _UNTRACED
-        ):
-            try:
-                self.result = context.run(fn, *args, **kwargs)
-            finally:
-                self.step.pace.on_return(self)
+        if self.step.recorders:
+            with Span(self, "step", self.step.name, self.step.origin):
+                self._call(*task)
+        else:
+            self._call(*task)
+
+    def _call(self, context: Context, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        __tracebackhide__ = True
+        try:
+            self.result = context.run(fn, *args, **kwargs)
+        finally:
+            self.step.pace.on_return(self)
 
     def fail(self, error: BaseException) -> None:
         """Stop the step because of `error`, and keep it unless this device has a better one."""
