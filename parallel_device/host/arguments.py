@@ -17,6 +17,7 @@ from device_thread.errors import InvalidArgumentError
 from parallel_device.host import packing
 from parallel_device.host.futures import StepFuture
 from parallel_device.host.tensor import ParallelTensor, localized
+from parallel_device.host.variable import Variable
 from parallel_device.rules import trees
 from parallel_device.rules.trees import Array, Structure, UnfitLeafError
 from parallel_device.runtime import sites
@@ -85,9 +86,9 @@ class Arguments:
         if type(value) is ParallelTensor and value.device is self._device:
             return [value._components], None
         leaves, structure = [value], None
-        if not isinstance(value, _DATA) and _holds_data(value):
+        if not isinstance(value, _DATA) and self._holds_data(value):
             # A container without data is a leaf here, so that it arrives as itself.
-            leaves, structure = optree.tree_flatten(value, is_leaf=lambda x: not _holds_data(x))
+            leaves, structure = optree.tree_flatten(value, lambda x: not self._holds_data(x))
         sources: list[_Source] = []
         for index, leaf in enumerate(leaves):
             try:
@@ -112,10 +113,31 @@ class Arguments:
                     "is a future of another ParallelDevice. Unpack its result on that device first."
                 )
             return leaf
+        if self._is_foreign_variable(leaf):
+            raise UnfitLeafError(
+                f"is a variable of another ParallelDevice, {leaf.device!r}, whose assignments "
+                "this step could not undo. Make one with this device's variable()."
+            )
         if isinstance(leaf, np.ndarray):
             self._require_placeable(leaf)
             leaf = trees.read_only(leaf)
         return [leaf] * len(device)
+
+    def _holds_data(self, value: Any) -> bool:
+        if type(value) in trees.SCALARS:
+            return False
+        try:
+            leaves = optree.tree_leaves(value)
+        except RecursionError:  # it contains itself, so it is no tree
+            return False
+        kinds = set(map(type, leaves))
+        return any(issubclass(kind, _DATA) for kind in kinds) or (
+            Variable in kinds and any(map(self._is_foreign_variable, leaves))
+        )
+
+    def _is_foreign_variable(self, leaf: Any) -> bool:
+        """Whether it belongs neither to this device nor to one that encloses it."""
+        return type(leaf) is Variable and leaf.device is not self._device and not leaf._member()
 
     def _require_placeable(self, array: Array) -> None:
         trees.require_plain_elements(array)
@@ -146,13 +168,3 @@ class Arguments:
             parameter = list(inspect.signature(self._fn).parameters)[key]
             return f"{where} ({parameter} of {self._fn.__name__})"
         return where
-
-
-def _holds_data(value: Any) -> bool:
-    if type(value) in trees.SCALARS:
-        return False
-    try:
-        leaves = optree.tree_leaves(value)
-    except RecursionError:  # it contains itself, so it is no tree
-        return False
-    return any(issubclass(kind, _DATA) for kind in set(map(type, leaves)))

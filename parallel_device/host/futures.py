@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from device_thread.errors import (
     CancelledError,
@@ -20,6 +20,7 @@ from device_thread.errors import (
 )
 from parallel_device.host import waiting
 from parallel_device.host.request import Request, deliver
+from parallel_device.rules.trees import PerDevice, UnfitLeafError
 from parallel_device.runtime import report
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class _Condition(threading.Condition):
     __exit__: Any = property(attrgetter("_lock.__exit__"))
 
 
-class StepFuture(Future[Any]):
+class StepFuture(Future[Any], PerDevice):
     """The future of one step."""
 
     def __init__(self, runner: Runner, request: Request) -> None:
@@ -113,6 +114,9 @@ class StepFuture(Future[Any]):
         if self._exception is not None:
             raise InheritedFailureError(self._exception)
         return self._result
+
+    def _here(self) -> NoReturn:
+        raise UnfitLeafError("is a future, which only a step takes. Pass its .result().")
 
     def _failed(self, timeout: float | None) -> bool:
         """Wait for the step, and return whether it has an error."""

@@ -69,7 +69,8 @@ def own_tensors(
             if type(leaf) is not ParallelTensor:
                 raise InvalidArgumentError(
                     f"{where} is {checks.shown(leaf)}, not a ParallelTensor. "
-                    "Pass what execute, split, replicate or pack returned."
+                    "Pass what execute, split, replicate or pack returned, a variable's .value "
+                    "or a future's .result()."
                 )
             if leaf.device is not device:
                 raise InvalidArgumentError(

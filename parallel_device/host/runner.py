@@ -37,6 +37,7 @@ class Runner:
         self.ledger = Ledger(in_flight_limit)
         self._handshake: Handshake[StepFuture] = Handshake("this ParallelDevice")
         self._pid = os.getpid()
+        self._hosts: dict[int, Request] = {}  # the threads in `run`; each owns its entry
         self._driver_lock = threading.Lock()  # guards `_driver`
         self._driver: DeviceThread | None = None  # performs submitted steps; started when needed
 
@@ -49,6 +50,12 @@ class Runner:
     def require_drivable(self, call: str) -> None:
         """Refuse a caller that this device's steps would be waiting for."""
         self._require_own_process(call)
+        if threading.get_ident() in self._hosts:
+            raise FailedPreconditionError(
+                f"{call} interrupted another call of this ParallelDevice on the same thread, as a "
+                "signal handler does, and would wait for itself. Set a flag in the handler, and "
+                "act on it between steps."
+            )
         member = this_thread.member
         while member is not None:
             if member.step.setting is self.setting:
@@ -66,9 +73,9 @@ class Runner:
             try:
                 outcome = self._take_turn(request)
             finally:
-                self.sequence.leave(request)
+                self._leave(request)
         except BaseException:
-            self.sequence.leave(request)  # Ctrl-C may have landed in the line above
+            self._leave(request)  # Ctrl-C may have landed in the line above
             request.step.dispose()
             raise
         if isinstance(outcome[1], CancelledError):
@@ -80,6 +87,7 @@ class Runner:
         future = StepFuture(self, request)
         try:
             if future.owed_to_join:
+                self._forgive_failed_starter()
                 self._handshake.start(future, partial(waiting.block, call=request.call))
             self.wait_until(partial(self.ledger.admit, future), request.call)
             wake = request.wake = partial(self._post, future)
@@ -107,16 +115,7 @@ class Runner:
         Ctrl-C stops the submitted steps, or a stuck one would hold up every later step.
         """
         self.require_drivable(call)
-        try:
-            return self.sequence.changed.wait_until(condition, call, seconds)
-        except (Cancelled, FailedPreconditionError):
-            raise  # from the wait itself: this caller may not go on waiting
-        except BaseException as interrupt:  # Ctrl-C, or whatever a signal handler raised
-            futures = self.ledger.unfinished()
-            for future in reversed(futures):
-                future.interrupt(interrupt)
-            self.sequence.changed.wait_until(lambda: all(f.done() for f in futures), None)
-            raise
+        return self._wait(condition, call, seconds)
 
     def settle(self, call: str) -> None:
         """Wait for the steps submitted so far, and leave their errors where they are."""
@@ -180,13 +179,12 @@ class Runner:
 
     def _take_turn(self, request: Request) -> list[Any]:
         self._begin_blocking(request.call)
+        self._hosts[threading.get_ident()] = request
         step = request.step
         if not self.sequence.enter(request):
             token = step.on_stop(self.sequence.changed.notify)
             try:
-                self.wait_until(
-                    lambda: step.stopped or self.sequence.has_turn(request), request.call
-                )
+                self._wait(lambda: step.stopped or self.sequence.has_turn(request), request.call)
             finally:
                 step.cancellation.try_deregister(token)
         try:
@@ -194,6 +192,30 @@ class Runner:
         except InheritedFailureError as inherited:
             self.ledger.retrieve(inherited.error)
             return [None, inherited.error]
+
+    def _leave(self, request: Request) -> None:
+        self.sequence.leave(request)
+        if self._hosts.get(host := threading.get_ident()) is request:
+            del self._hosts[host]
+
+    def _wait(self, condition: Callable[[], object], call: str, seconds: float = math.inf) -> bool:
+        try:
+            return self.sequence.changed.wait_until(condition, call, seconds)
+        except (Cancelled, FailedPreconditionError):
+            raise  # from the wait itself: this caller may not go on waiting
+        except BaseException as interrupt:  # Ctrl-C, or whatever a signal handler raised
+            futures = self.ledger.unfinished()
+            for future in reversed(futures):
+                future.interrupt(interrupt)
+            self.sequence.changed.wait_until(lambda: all(f.done() for f in futures), None)
+            raise
+
+    def _forgive_failed_starter(self) -> None:
+        """Device code that was cancelled between its start and its join will never join."""
+        owed = self._handshake.work
+        starter = owed and owed.step.enclosing
+        if owed and starter and starter.step.stopped and starter.step.over:
+            self._handshake.finish(owed)
 
     def _joined(self, seconds: float) -> list[Any]:
         self._begin_blocking("join")

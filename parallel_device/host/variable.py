@@ -54,7 +54,7 @@ class Variable(trees.PerDevice):
     def value(self) -> Any:
         """A snapshot: read-only arrays in device code, and tensors on the host."""
         __tracebackhide__ = True
-        member = self._member("Variable.value")
+        member = self._member()
         if member is None:
             return self._device._run("Variable.value", getattr, self, "value")
         if member.anonymous:
@@ -89,7 +89,7 @@ class Variable(trees.PerDevice):
         # It does not stand in for its value, so that each snapshot is one that the user can see.
         raise UnfitLeafError("is a Variable, not an array. Pass its .value.")
 
-    def _member(self, call: str) -> Member | None:
+    def _member(self) -> Member | None:
         """The device of this variable whose code is running, if any."""
         member = this_thread.member
         while member is not None:
@@ -113,7 +113,7 @@ class Variable(trees.PerDevice):
 
     def _change(self, call: str, x: Any) -> None:
         __tracebackhide__ = True
-        member = self._member(call)
+        member = self._member()
         if member is None:
             self._device._run(call, self._change_here, call, *_placed(self._device, x, call))
         elif member is not identified_member(call):
@@ -203,7 +203,8 @@ def _conformed(before: Leaf, leaf: Leaf) -> Leaf:
     except DisagreementError:
         raise UnfitLeafError(
             f"is {trees.describe(leaf)}, but the variable holds {trees.describe(before)}. "
-            "It keeps its dtype: convert with astype."
+            "It keeps its dtype: convert with astype, or make the variable with the dtype that it "
+            "will need, such as 0.0 for floats."
         ) from None
 
 

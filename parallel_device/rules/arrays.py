@@ -91,7 +91,7 @@ def find_overlap(arrays: Sequence[Array]) -> tuple[int, int] | None:
 def freeze(array: Array) -> Array:
     """Make a new array read-only."""
     if not isinstance(array, Phantom):
-        array.setflags(False)  # by position, which is twice as fast as `write=`
+        array.setflags(write=False)
     return array
 
 

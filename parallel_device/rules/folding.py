@@ -82,7 +82,7 @@ class Fold:
         if is_bare or self._is_fussy:
             total = functools.reduce(self.ufunc, values)
             total = np.asarray(total.copy() if total is first else total, self.dtype, "C")
-            total.setflags(False)
+            total.setflags(write=False)
         else:
             total, window = arrays.allocate(first.shape, self.dtype)
             self.into(window, values, weights)

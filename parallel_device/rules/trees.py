@@ -113,7 +113,7 @@ def read_only(array: Array) -> Array:
     if isinstance(array, Phantom):
         return array
     view = array.view()
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

@@ -203,3 +203,11 @@ def test_views_of_one_memory_are_not_taken_for_equal(make_device, tmp_path):
     x[0, 1] = 1  # where no sample looks
     device.save(tmp_path, device.pack([x, x.T]))
     assert lists(device.load(tmp_path)) == [x.tolist(), x.T.tolist()]
+
+
+def test_the_order_of_a_split_counts_on_the_same_mesh_too(make_device, tmp_path):
+    device = make_device({"dp": 2, "tp": 2})
+    rows = device.split(np.arange(8), over=("dp", "tp"))
+    device.save(tmp_path, rows, layout=pdev.Split({"dp": 0, "tp": 0}))
+    loaded = device.load(tmp_path, layout=pdev.Split({"tp": 0, "dp": 0}))
+    assert [part.tolist() for part in loaded.components] == [[0, 1], [4, 5], [2, 3], [6, 7]]

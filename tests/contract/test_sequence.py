@@ -162,3 +162,25 @@ def test_a_cancellation_under_way_is_not_missed_by_a_step_that_queues(make_devic
         sys.setprofile(None)
         release.set()
     assert device.unpack(device.join()) == [True]
+
+
+@pytest.mark.needs("shared_memory")
+def test_a_failure_between_an_inner_start_and_its_join_leaves_the_inner_device_usable(make_device):
+    def fail_in_between():
+        if pdev.rank() == 0:
+            inner.start_execute(lambda: 1)
+        pdev.barrier()
+        if pdev.rank() == 1:
+            raise KeyError
+        pdev.barrier()
+        inner.join()
+
+    def start_and_join():
+        inner.start_execute(lambda: 2)
+        return int(inner.join().components[0])
+
+    outer = make_device(2)
+    with pdev.ParallelDevice(2) as inner:
+        with pytest.raises(KeyError):
+            outer.execute(fail_in_between)
+        assert outer.collect(start_and_join) == [2, 2]

@@ -450,3 +450,16 @@ def test_neither_a_commit_nor_a_read_copies_and_a_plain_value_is_stored_once(mak
     assert np.shares_memory(*v.value.components)
     during = device.collect(add_and_read, v, 1)
     assert all(map(np.shares_memory, during, v.value.components))
+
+
+@pytest.mark.parametrize("wrap", [lambda v: v, lambda v: {"state": [v]}])
+def test_a_variable_of_an_unrelated_device_is_refused_as_an_argument(make_device, wrap):
+    foreign = wrap(make_device(2).variable(0))
+    with pytest.raises(pdev.InvalidArgumentError, match=r"args\[0\].* variable of another"):
+        make_device(3).execute(lambda state: None, foreign)
+
+
+def test_a_future_is_no_value_and_the_error_says_how_to_get_one(make_device):
+    device = make_device(2)
+    with pytest.raises(pdev.InvalidArgumentError, match=r"x is a future.*\.result\(\)"):
+        device.variable(device.submit(pdev.rank))

@@ -9,6 +9,7 @@ import errno
 import os
 import re
 import stat
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from parallel_device.host.checkpoint.manifest import SHARD_NAME, Manifest
 MANIFEST = "manifest.json"
 LOCK = "checkpoint.lock"
 _DISPOSABLE = re.compile(rf"{SHARD_NAME.pattern}|manifest-[0-9a-f]{{16}}\.tmp")
+_held: set[tuple[int, Path]] = set()  # which thread has which lock; each use of it is one step
 
 
 def checked_path(path: Any) -> Path:
@@ -146,10 +148,19 @@ def _locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
     """Hold the folder's lock, which the system releases if the process dies."""
     import fcntl  # here, so that the package imports on systems without it
 
+    holder = threading.get_ident(), folder
+    if holder in _held:
+        raise FailedPreconditionError(
+            f"{str(folder)!r} is in use by a save or load that this call has interrupted, as a "
+            "signal handler does, so it would wait for itself. Set a flag in the handler, and "
+            "act on it between steps."
+        )
     flags = os.O_RDWR | os.O_CREAT if exclusive else os.O_RDONLY
     descriptor = os.open(folder / LOCK, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
     with contextlib.ExitStack() as stack:
+        stack.callback(_held.discard, holder)
         stack.callback(os.close, descriptor)
+        _held.add(holder)
         fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
         stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child has it open too
         yield

@@ -22,7 +22,7 @@ class Replicated:
     """The layout of a tensor whose components are all the same array."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Split:
     """The layout of a tensor whose components are the shards of one array.
 
@@ -44,11 +44,18 @@ class Split:
             )
         object.__setattr__(self, "axis", axis)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Split) and self._key() == other._key()
+
     def __hash__(self) -> int:
-        return hash(frozenset(self.axis.items()) if isinstance(self.axis, Mapping) else self.axis)
+        return hash(self._key())
 
     def __repr__(self) -> str:
         return f"Split({self.axis!r})"
+
+    def _key(self) -> object:
+        """Among the mesh axes that cut one axis, the order matters, and a dict would ignore it."""
+        return tuple(self.axis.items()) if isinstance(self.axis, Mapping) else self.axis
 
 
 Layout: TypeAlias = Replicated | Split
