@@ -9,6 +9,7 @@ from typing import Any
 from device_thread.errors import InvalidArgumentError
 
 _LARGEST = 1 << 1023  # `float` of a larger int may overflow
+_MOST_SHOWN = 240  # characters
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 _SHORT.maxlist = _SHORT.maxtuple = _SHORT.maxdict = 8
@@ -16,7 +17,11 @@ _SHORT.maxlist = _SHORT.maxtuple = _SHORT.maxdict = 8
 
 def shown(value: object) -> str:
     """`repr(value)` for a message: short, and safe even if `repr` raises."""
-    return _SHORT.repr(value)
+    try:
+        text = _SHORT.repr(value)
+    except ValueError:  # Python refuses to print an int of thousands of digits
+        return f"<{type(value).__name__}, too long to show>"
+    return text if len(text) <= _MOST_SHOWN else text[:_MOST_SHOWN] + "..."
 
 
 def integer(value: Any, name: str, *, least: int | None = None) -> int:
@@ -29,7 +34,7 @@ def integer(value: Any, name: str, *, least: int | None = None) -> int:
         except TypeError:
             raise InvalidArgumentError(f"{name} must be an integer, not {shown(value)}") from None
     if least is not None and value < least:
-        raise InvalidArgumentError(f"{name} must be at least {least}, not {value}")
+        raise InvalidArgumentError(f"{name} must be at least {least}, not {shown(value)}")
     return int(value)
 
 
