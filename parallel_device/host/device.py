@@ -1,4 +1,7 @@
-"""`ParallelDevice`: the host's handle on a set of devices."""
+"""`ParallelDevice`: the host's handle on a set of devices.
+
+What reads and writes files is imported when it is first used, since it would slow every start.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +21,12 @@ from device_thread.cancellation import CancellationManager, optional_manager
 from device_thread.errors import InvalidArgumentError
 from parallel_device.host import mapping, packing, sharding
 from parallel_device.host.arguments import Arguments, Placement, checked_placement
-from parallel_device.host.checkpoint import loading, saving
 from parallel_device.host.chunk_results import Output, Total
 from parallel_device.host.request import Request
 from parallel_device.host.runner import Runner
 from parallel_device.host.tensor import ParallelTensor
 from parallel_device.host.variable import Variable, make_variable
 from parallel_device.rules.mesh import Over
-from parallel_device.runtime import trace_files
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import this_thread
 from parallel_device.runtime.step import Setting, Step
@@ -314,6 +315,8 @@ class ParallelDevice:
         Whatever happens meanwhile, the folder holds its old state or the new one, whole. `layout`,
         a tree prefix of `Replicated()` and `Split(axis)`, lets another mesh load the tensors.
         """
+        from parallel_device.host.checkpoint import saving
+
         __tracebackhide__ = True
         saving.save(self, path, state, layout)
 
@@ -323,6 +326,8 @@ class ParallelDevice:
         On another mesh, each tensor is cut again by its layout, from `save` or from `layout`.
         `like` is a tree that supplies container types, such as named tuples.
         """
+        from parallel_device.host.checkpoint import loading
+
         __tracebackhide__ = True
         return loading.load(self, path, layout, like)
 
@@ -335,6 +340,8 @@ class ParallelDevice:
         A name that ends in ".html" gives a self-contained page, and any other Chrome trace JSON,
         which Perfetto opens. The file is written even if the block fails.
         """
+        from parallel_device.runtime import trace_files
+
         self._runner.require_open("trace")
         recorder = Recorder()
         with trace_files.writing(path, recorder, self._topology):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -82,10 +84,14 @@ def own_tensors(
 
 def tensor_of(device: ParallelDevice, column: Sequence[Any], copy: bool = False) -> ParallelTensor:
     """A tensor of one checked leaf a device."""
-    if not _are_alike_arrays(column):
-        column = agreement.as_arrays(agreement.same_dtype(column))
     seal = arrays.snapshot if copy else trees.read_only
-    return make_tensor(device, [x if type(x) is ParallelTensor else seal(x) for x in column])
+    first = column[0]
+    if type(first) is np.ndarray and all(map(operator.is_, column, repeat(first))):
+        return make_tensor(device, [seal(first)] * len(column))  # as a collective leaves it
+    if _are_alike_arrays(column):
+        return make_tensor(device, list(map(seal, column)))
+    parts: Sequence[Any] = agreement.as_arrays(agreement.same_dtype(column))
+    return make_tensor(device, [x if type(x) is ParallelTensor else seal(x) for x in parts])
 
 
 def _are_alike_arrays(values: Sequence[Any]) -> bool:

@@ -18,8 +18,10 @@ from parallel_device.rules.trees import SCALARS, Array, Leaf
 
 Jobs: TypeAlias = list[Callable[[], object]]
 
-LARGE_BYTES = 512 << 10
-"""Up to this size, waking a second thread costs more than it saves."""
+LARGE_BYTES = 128 << 10
+"""A leaf up to this size is dealt with at once, and a larger one by jobs."""
+SOLO_BYTES = 4 << 20
+"""Up to this much reading and writing, waking a second thread costs more than it saves."""
 SLICE_BYTES = 2 << 20
 """The most that one job takes on."""
 ALIGNED_BYTES = 64 << 10
@@ -60,6 +62,8 @@ def shards(array: Array, axis: int, parts: int) -> list[Array]:
 def slices(arrays: Sequence[Array]) -> Iterable[Sequence[Array]]:
     """Cut arrays of one shape alike, into pieces of a job's size. The first will be written."""
     first = arrays[0]
+    if first.nbytes * len(arrays) <= SOLO_BYTES:
+        return [arrays]
     parts = max(2, -(-first.nbytes // SLICE_BYTES))
     if not all(array.flags.c_contiguous for array in arrays):
         long_enough = (axis for axis, length in enumerate(first.shape) if length >= parts)
@@ -77,6 +81,8 @@ def find_overlap(arrays: Sequence[Array]) -> tuple[int, int] | None:
     """The indices of two arrays that have an element in common, if there are any."""
     if len(arrays) < 2:
         return None
+    if len(arrays) == 2:
+        return (0, 1) if np.shares_memory(arrays[0], arrays[1]) else None
     # A sweep by address, since a tree may have too many leaves to try every pair.
     reaching: list[tuple[int, int]] = []
     for (start, stop), index in sorted((byte_bounds(a), i) for i, a in enumerate(arrays)):
@@ -114,8 +120,8 @@ def _to_next_line(array: Array) -> int:
 
 def fill(target: Array, source: Array, jobs: Jobs) -> None:
     """Have jobs copy `source` into `target`."""
-    pieces = slices([target, source]) if target.nbytes > LARGE_BYTES else [(target, source)]
-    jobs += (partial(np.copyto, to, piece) for to, piece in pieces)
+    for to, piece in slices([target, source]):
+        jobs.append(partial(np.copyto, to, piece))
 
 
 def snapshot(leaf: Leaf, jobs: Jobs | None = None) -> Leaf:

@@ -169,13 +169,14 @@ def checked_out(out: object, op: str, leaves: list[Leaf], structure: Structure) 
             f"{first} and {second} share memory, so one result would spoil the other. "
             "Give each leaf its own buffer, or pass no out."
         )
-    for index in real:
-        leaf = leaves[index]
-        # Slices of a large leaf are read while other slices are being written.
-        if leaf.nbytes > arrays.LARGE_BYTES:
-            others = (buffers[i] for i in real if i != index or not _is_same(leaf, buffers[i]))
-            if any(np.may_share_memory(leaf, buffer) for buffer in others):
-                leaves[index] = leaf.copy()
+    # Slices of a large leaf are read while other slices are being written. A leaf that is its own
+    # buffer is safe, and has just been found to be clear of the others.
+    large = [i for i in real if leaves[i].nbytes > arrays.LARGE_BYTES]
+    exposed = [i for i in large if not _is_same(leaves[i], buffers[i])]
+    if exposed and arrays.find_overlap([buffers[i] for i in real] + [leaves[i] for i in exposed]):
+        for index in exposed:
+            if any(np.may_share_memory(leaves[index], buffers[i]) for i in real):
+                leaves[index] = leaves[index].copy()
     return buffers
 
 
@@ -196,7 +197,7 @@ def _require_room(buffer: object, op: str, value: Array) -> None:
 
 
 def _is_same(a: Array, b: Array) -> bool:
-    return a is b or a.__array_interface__ == b.__array_interface__
+    return a is b or (np.may_share_memory(a, b) and a.__array_interface__ == b.__array_interface__)
 
 
 def _numbers(column: Sequence[Leaf]) -> Sequence[Array]:

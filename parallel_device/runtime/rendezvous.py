@@ -11,7 +11,7 @@ from typing import Any
 from device_thread.errors import Cancelled, InvalidArgumentError, MismatchError
 from parallel_device.rules import trees
 from parallel_device.rules.agreement import DisagreementError
-from parallel_device.rules.arrays import LARGE_BYTES
+from parallel_device.rules.arrays import SOLO_BYTES
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.rule import QUIET, Offer, perform, same_call
 from parallel_device.runtime import diagnosis
@@ -114,8 +114,8 @@ def _recruit(meeting: Meeting, holder: Member, jobs: list[Callable[[], object]])
     """Wake as many members as there are cores and jobs for, if the jobs are worth it."""
     pace = holder.step.pace
     meeting.jobs = deque(jobs)
-    given = [trees.nbytes(leaf) for offer in meeting.offers for leaf in offer.leaves]
-    if sum(given) > 2 * LARGE_BYTES:
+    given = (trees.nbytes(leaf) for offer in meeting.offers for leaf in offer.leaves)
+    if len(jobs) > 1 and 2 * sum(given) > SOLO_BYTES:
         others = [call.member for call in meeting.calls if call.member is not holder]
         meeting.crew = others[: min(pace.crew_size, len(jobs)) - 1]
     meeting.working = len(meeting.crew) + 1

@@ -1,6 +1,7 @@
 """`map`, k-means, memory maps and tracing."""
 
 import itertools
+import operator
 import runpy
 import statistics
 import tempfile
@@ -83,12 +84,12 @@ def kmeans(device, folder):
     np.save(folder / "points.npy", np.random.default_rng(0).random((1_000_000, 32)))
     points = np.load(folder / "points.npy", mmap_mode="r").view(np.ndarray)
     centres = points[:16].copy()
-    totals = partial(example["chunk_totals"], centres=centres)
+    totals = example["totals_for"](centres)
     rows = example["chunk_rows"](centres)
 
     def means(results):
         sums, counts, _ = map(sum, zip(*results, strict=True))
-        return sums / counts[:, None]
+        return centres.mean(axis=0) + sums / counts[:, None]
 
     def chunked(block):
         return [totals(block[part]) for part in pieces(len(block), rows)]
@@ -124,15 +125,19 @@ def memory_maps(device, folder, rows=500_000_000):
     )
     source[:] = 2
 
-    def run(count):
-        device.map(np.sqrt, source[:count], out=target[:count])
+    def run(count, apply=device.map):
+        apply(np.sqrt, source[:count], out=target[:count])
         target.flush()  # or only the longer run would outgrow the page cache's patience
+
+    def growth(apply):
+        times = race({count: timed(partial(run, count, apply)) for count in (rows, rows // 10)}, 5)
+        return statistics.median(np.divide(times[rows], times[rows // 10]))
 
     peak = peak_allocation(partial(run, rows))
     yield figure("Allocated by `map` between two 4 GB memory maps", peak, size, ("<", 64e6))
-    times = race({count: timed(partial(run, count)) for count in (rows, rows // 10)}, 5)
-    ratio = statistics.median(np.divide(times[rows], times[rows // 10]))
-    yield figure("Its time for ten times the rows", ratio, "{:.1f} times".format, ("<", 13))
+    show = "{:.1f} times".format
+    row = figure("Its time for ten times the rows", growth(device.map), show, ("<", 13))
+    yield row._replace(peer=f"NumPy: {show(growth(operator.call))}")
 
 
 def tracing(device, folder):

@@ -1,7 +1,9 @@
 """The MPI backend on 2 ranks of this machine."""
 
+import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -15,7 +17,7 @@ from parallel_device.mpi import MpiDevice
 def rows():
     yield start_up()
     with MpiDevice(2) as device:
-        yield pure_python(device)
+        yield from pure_python(device)
         yield from all_reduce(device)
         yield empty_step(device)
         yield idle(device)
@@ -32,16 +34,26 @@ def start_up():
     return figure("Start-up, to the first step's end", statistics.median(times), seconds, ("<", 2))
 
 
-def pure_python(device, count=3_000_000):
-    def work(first, stride):
-        return sum(n * n % 7 for n in range(first, count, stride))
+def squares(first, stride, count=4_000_000):
+    return sum(n * n % 7 for n in range(first, count, stride))
+
+
+def pure_python(device):
+    """A process pool shows how much two processes can gain on this machine at all."""
 
     def ours():
-        return device.collect(lambda: pdev.all_reduce(work(pdev.rank(), pdev.size())))[0]
+        return device.collect(lambda f: pdev.all_reduce(f(pdev.rank(), 2)), squares)[0]
 
-    assert ours() == work(0, 1)
-    times = race({"ours": timed(ours), "serial": timed(partial(work, 0, 1))})
-    return versus("Pure-Python loop", times, "serial", (">=", 1.7))
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        calls = {
+            "ours": ours,
+            "serial": partial(squares, 0, 1),
+            "a process pool": lambda: sum(pool.map(squares, [0, 1], [2, 2])),
+        }
+        assert len({call() for call in calls.values()}) == 1
+        times = race({name: timed(call) for name, call in calls.items()}, 21)
+    yield versus("Pure-Python loop", times, "serial", (">=", 1.7))
+    yield versus("Pure-Python loop", times, "a process pool")
 
 
 def all_reduce(device):
@@ -61,7 +73,7 @@ def all_reduce(device):
 
     case = 16 * MIB, 15
     forms = {"`out=`": partial(ours, *case, True), "new array": partial(ours, *case, False)}
-    times = race(forms | {"mpi4py": partial(theirs, *case)}, 5)
+    times = race(forms | {"mpi4py": partial(theirs, *case)}, 11)
     for form in forms:
         # At most 1.3 times mpi4py's time.
         yield versus(f"All-reduce, 16 MiB, {form}", times, "mpi4py", (">=", 0.77), form)

@@ -4,27 +4,32 @@ parallel-device run scripts/examples/kmeans.py -- points.npy --clusters 8
 """
 
 import argparse
-from functools import partial
 
 import numpy as np
 
 SAMPLE = 2000  # rows that the first centres are chosen from
 
 
-def chunk_totals(rows, centres):
-    """Each cluster's sum of rows and count of rows, and the sum of squared distances."""
+def totals_for(centres):
+    """The function for a chunk. What all chunks share is worked out once, here."""
     # Measuring from among the centres keeps the digits of data that lies far from zero.
     origin = centres.mean(axis=0)
-    rows, centres = np.subtract(rows, origin, dtype=np.float64), centres - origin
-    # |row - centre|^2, less the |row|^2 that all centres share. np.dot releases the GIL.
-    scores = np.dot(rows, -2 * centres.T)
-    scores += (centres**2).sum(axis=1)
-    nearest = scores.argmin(axis=1)
-    members = np.zeros_like(scores)
-    members[np.arange(len(rows)), nearest] = 1
-    counts = np.bincount(nearest, minlength=len(centres))
-    sums = np.dot(members.T, rows) + np.outer(counts, origin)
-    return sums, counts, max(np.vdot(rows, rows) + np.vdot(scores, members), 0.0)
+    slopes, offsets = -2 * (centres - origin).T, ((centres - origin) ** 2).sum(axis=1)
+
+    def totals(rows):
+        """Each cluster's sum of rows from the origin, its count, and the squared distances."""
+        rows = np.subtract(rows, origin, dtype=np.float64)
+        # |row - centre|^2, less the |row|^2 that all centres share. np.dot releases the GIL.
+        scores = np.dot(rows, slopes)
+        scores += offsets
+        nearest = scores.argmin(axis=1)
+        members = np.zeros_like(scores)
+        members[np.arange(len(rows)), nearest] = 1
+        counts = np.bincount(nearest, minlength=len(centres))
+        inertia = max(np.vdot(rows, rows) + np.vdot(scores, members), 0.0)
+        return np.dot(members.T, rows), counts, inertia
+
+    return totals
 
 
 def chunk_rows(centres):
@@ -35,9 +40,9 @@ def chunk_rows(centres):
 def iterate(device, points, centres):
     """One pass: the moved centres, and the counts and squared distances for the given ones."""
     sums, counts, inertia = device.map_reduce(
-        partial(chunk_totals, centres=centres), points, chunk_rows=chunk_rows(centres)
+        totals_for(centres), points, chunk_rows=chunk_rows(centres)
     )
-    means = sums / np.maximum(counts, 1)[:, None]
+    means = centres.mean(axis=0) + sums / np.maximum(counts, 1)[:, None]
     return np.where(counts[:, None] > 0, means, centres), counts, inertia  # empty ones stay put
 
 

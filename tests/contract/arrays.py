@@ -2,8 +2,8 @@
 
 import numpy as np
 
-LARGE = (1 << 20) // 8 + 1001
-"""This many float64 are just over 1 MiB, where work is cut into slices."""
+LARGE = (2 << 20) // 8 + 1001
+"""This many float64 are just over 2 MiB, where even a copy is cut into slices."""
 
 LAYOUTS = {
     "C": lambda x: x.copy(),

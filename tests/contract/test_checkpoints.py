@@ -1,6 +1,7 @@
 """What `save` writes, `load` gives back, on the same mesh or another."""
 
 import collections
+import json
 import os
 import threading
 
@@ -211,3 +212,12 @@ def test_the_order_of_a_split_counts_on_the_same_mesh_too(make_device, tmp_path)
     device.save(tmp_path, rows, layout=pdev.Split({"dp": 0, "tp": 0}))
     loaded = device.load(tmp_path, layout=pdev.Split({"tp": 0, "dp": 0}))
     assert [part.tolist() for part in loaded.components] == [[0, 1], [4, 5], [2, 3], [6, 7]]
+
+
+def test_look_alikes_are_told_apart_wherever_they_differ(make_device, tmp_path):
+    parts = [np.zeros(1000) for _ in range(4)]
+    parts[1][1] = parts[3][1] = -0.0  # equal as numbers, and where no sample looks
+    device = make_device(4)
+    device.save(tmp_path, device.pack(parts))
+    assert [x.tobytes() for x in device.load(tmp_path).components] == [x.tobytes() for x in parts]
+    assert len(json.loads((tmp_path / "manifest.json").read_text())["arrays"]) == 2

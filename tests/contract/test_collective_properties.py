@@ -123,7 +123,7 @@ def test_large_arrays_give_the_same_bits(make_device):
     check_cases(make_device(3), [0, 1, 2], range(2), large=True)
 
 
-@pytest.mark.parametrize("length", [67, 2 * LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("length", [67, LARGE // 4, LARGE * 3 // 2], ids=["small", "mid", "large"])
 def test_every_operator_and_dtype_folds_in_group_order(make_device, length):
     device = make_device(3)
     rng = np.random.default_rng(0)

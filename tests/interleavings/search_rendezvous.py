@@ -127,7 +127,7 @@ def crew(monkeypatch):
 
 def large_total():
     # Strided, so that the number of slices does not depend on the address.
-    x = np.empty((arrays.LARGE_BYTES // 8 + 1, 2))[:, 0]
+    x = np.empty((arrays.SOLO_BYTES // 32 + 1, 2))[:, 0]
     x[:] = 10 ** pdev.rank()
     pdev.all_reduce(x, out=x)
     assert x[0] == x[-1] == int("1" * pdev.size())

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -121,16 +122,23 @@ def _kind(leaf: Any) -> str:
 def _contents(
     device: ParallelDevice, tensors: dict[int, ParallelTensor], names: Sequence[str]
 ) -> dict[int, list[_Content]]:
-    """Each tensor's contents by rank. Only look-alikes in separate memory are hashed in full."""
+    """Each tensor's contents by rank. Only look-alikes in separate memory are read in full."""
     samples = device._collect("save", _sample_here, tensors, names)
     places: dict[_Content, set[object]] = {}
     for sampled in samples:
         for content, memory in sampled.values():
             places.setdefault(content, set()).add(memory)
     rows = [{index: content for index, (content, _) in each.items()} for each in samples]
-    alike = [[index for index, content in row.items() if len(places[content]) > 1] for row in rows]
+    models: dict[_Content, Array | None] = {}  # the first of each look, if devices can reach it
+    alike: list[dict[int, Array | None]] = [{} for _ in rows]
+    for rank, row in enumerate(rows):
+        for index, content in row.items():
+            if len(places[content]) > 1:
+                held = tensors[index]._components[rank]
+                model = held if type(held) is np.ndarray else None
+                alike[rank][index] = models.setdefault(content, model)
     if any(alike):
-        digests = device._collect("save", _digest_here, tensors, alike)
+        digests = device._collect("save", partial(_digest_here, alike), tensors)
         for row, found in zip(rows, digests, strict=True):
             row.update({index: row[index]._replace(digest=found[index]) for index in found})
     return {index: [row[index] for row in rows] for index in tensors}
@@ -187,9 +195,15 @@ def _sample_here(
     return samples
 
 
-def _digest_here(components: dict[int, Array], wanted: Sequence[list[int]]) -> dict[int, bytes]:
-    rank = identified_member("save").rank
-    return {index: shards.digest(components[index]) for index in wanted[rank]}
+def _digest_here(
+    models: Sequence[dict[int, Array | None]], components: dict[int, Array]
+) -> dict[int, bytes]:
+    """The digests of the look-alikes, except for those that equal their model."""
+    return {
+        index: shards.digest(components[index])
+        for index, model in models[identified_member("save").rank].items()
+        if model is None or not shards.are_equal(model, components[index])
+    }
 
 
 def _write_here(

@@ -77,6 +77,14 @@ def sample(array: Array) -> bytes:
     return hashlib.sha256(_raw(array).flat[::stride].tobytes()).digest()
 
 
+def are_equal(first: Array, other: Array) -> bool:
+    """Whether two arrays of one dtype and shape hold the same bytes. Faster than two digests."""
+    if first is other:
+        return True
+    pairs = zip(_data(first), _data(other), strict=True)
+    return all(np.array_equal(np.frombuffer(a, "u1"), np.frombuffer(b, "u1")) for a, b in pairs)
+
+
 def digest(array: Array) -> bytes:
     """A digest of all of an array's bytes."""
     hasher = hashlib.sha256()
