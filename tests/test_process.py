@@ -210,7 +210,10 @@ def test_a_debugger_counts_as_running_and_quitting_releases_the_rest():
     assert done.stdout.endswith("cancelled failed\n[0, 1]\n")
 
 
-def test_we_are_silent_until_enabled_and_log_nothing_per_collective():
+@pytest.mark.parametrize(
+    "first", ["import loguru", "import parallel_device", "import device_thread"]
+)
+def test_we_are_silent_until_enabled_and_log_nothing_per_collective(first):
     done = python(
         """
         def lines(collectives):
@@ -226,7 +229,10 @@ def test_we_are_silent_until_enabled_and_log_nothing_per_collective():
         assert set(lines(1)) == {"parallel_device", "device_thread"}
         assert lines(1) == lines(50)
         """,
-        before="""
+        before=f"""
+        {first}
+        import importlib.util
+        assert importlib.util.find_spec("loguru")  # looking is not importing
         from loguru import logger
         records = []
         logger.remove()
@@ -234,6 +240,17 @@ def test_we_are_silent_until_enabled_and_log_nothing_per_collective():
         """,
     )
     assert done.stdout + done.stderr == ""
+
+
+def test_a_step_imports_nothing_slow_that_it_does_not_use():
+    python(
+        """
+        with pdev.ParallelDevice(2) as device:
+            device.execute(pdev.all_reduce, device.device_ids)
+        assert not {"loguru", "rich", "asyncio", "zipfile"} & set(sys.modules) - AT_START
+    """,
+        before="import sys; AT_START = set(sys.modules)",
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads each thread's own CPU clock")

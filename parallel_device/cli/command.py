@@ -4,8 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from loguru import logger
-
+from device_thread import log
 from parallel_device.cli import calibrate, failures, run, simulate, stress
 from parallel_device.cli.failures import Status, UsageError
 
@@ -21,8 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     options = _parse(list(sys.argv[1:] if argv is None else argv))
     if options.verbose:
-        logger.enable("parallel_device")
-        logger.enable("device_thread")
+        log.enable("parallel_device", "device_thread")
     try:
         _SUBCOMMANDS[options.subcommand].perform(options)
     except UsageError as error:

@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from loguru import logger
-
+from device_thread import log
 from device_thread.errors import InvalidArgumentError, brief
 from parallel_device.cli import failures, fault_flags, processes, programs, scaling, values
 from parallel_device.cli.failures import Status, UsageError
@@ -105,8 +104,7 @@ def _simulate(
     if is_sweep and not options.json:
         print(f"== --devices {label} ==", flush=True)
     if options.verbose:  # again, since this may be a new process
-        logger.enable("parallel_device")
-        logger.enable("device_thread")
+        log.enable("parallel_device", "device_thread")
     # Loading comes first, so that the BLAS limit covers the libraries that it imports.
     program = programs.load(options.program, options.arguments)
     device = Simulator(

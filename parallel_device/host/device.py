@@ -14,11 +14,10 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from loguru import logger
-
 from device_thread import checks
 from device_thread.cancellation import CancellationManager, optional_manager
 from device_thread.errors import InvalidArgumentError
+from device_thread.log import log
 from parallel_device.host import mapping, packing, sharding
 from parallel_device.host.arguments import Arguments, Placement, checked_placement
 from parallel_device.host.chunk_results import Output, Total
@@ -82,7 +81,7 @@ class ParallelDevice:
         backend = self._backend = self._open_backend(blas_threads, initializer)
         self._runner = Runner(Setting(self._topology, backend, seed, patience), limit)
         weakref.finalize(self, self._runner.finalizer())
-        logger.debug("opened {} devices", len(self))
+        log("DEBUG", "opened {} devices", len(self))
         if initializer is not None:
             try:
                 self._run("the initializer", lambda: None)  # so that its error is raised here

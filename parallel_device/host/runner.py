@@ -9,8 +9,6 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from loguru import logger
-
 from device_thread import DeviceThread
 from device_thread.errors import (
     Cancelled,
@@ -19,6 +17,7 @@ from device_thread.errors import (
     FailedPreconditionError,
 )
 from device_thread.handshake import Handshake
+from device_thread.log import log
 from device_thread.thread import SHORT_GRACE
 from parallel_device.host import waiting
 from parallel_device.host.futures import InheritedFailureError, Ledger, StepFuture
@@ -266,7 +265,7 @@ class Runner:
             driver, self._driver = self._driver, None
         if driver is not None:
             driver.close()
-        logger.debug("closed {} devices", self.setting.topology.size)
+        log("DEBUG", "closed {} devices", self.setting.topology.size)
 
     def _start_driver(self, call: str) -> None:
         with self._driver_lock:

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import Any
 
-from loguru import logger
-
 from device_thread.errors import (
     DataLossError,
     FailedPreconditionError,
@@ -19,6 +17,7 @@ from device_thread.errors import (
     UnavailableError,
     brief,
 )
+from device_thread.log import log
 from parallel_device.mpi import launching
 from parallel_device.mpi.launching import Launch
 from parallel_device.runtime.topology import Topology
@@ -132,7 +131,7 @@ class Job:
             "Call device.restart(), and load a checkpoint."
         )
         if self._finish(UnavailableError, text) and not self._closing:
-            logger.warning(text)
+            log("WARNING", text)
             self._shut()
             launching.spawn(self._launcher.end, _EXIT_SECONDS)  # time to say why
 
