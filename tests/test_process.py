@@ -211,7 +211,7 @@ def test_a_debugger_counts_as_running_and_quitting_releases_the_rest():
 
 
 @pytest.mark.parametrize(
-    "first", ["import loguru", "import parallel_device", "import device_thread"]
+    "first", ["loguru", "parallel_device", "device_thread"]
 )
 def test_we_are_silent_until_enabled_and_log_nothing_per_collective(first):
     done = python(
@@ -230,7 +230,7 @@ def test_we_are_silent_until_enabled_and_log_nothing_per_collective(first):
         assert lines(1) == lines(50)
         """,
         before=f"""
-        {first}
+        import {first}
         import importlib.util
         assert importlib.util.find_spec("loguru")  # looking is not importing
         from loguru import logger
