@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextvars
 import math
+import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from types import TracebackType
 from typing import Any, Self
@@ -157,6 +159,15 @@ class DeviceThread:
                 f"{call} was called on device thread {self._name!r} from that thread, which "
                 "would wait for itself. Call the function directly."
             )
+
+
+def post_each(threads: Iterable[DeviceThread], jobs: Iterable[Job]) -> None:
+    """`post` one job to each thread, for an owner who knows that none is being closed.
+
+    It is one call into C, and so is over before the first worker wakes. A worker that wakes
+    while the caller still holds the GIL has to go to sleep and be woken a second time.
+    """
+    deque(map(operator.call, [thread._jobs.put for thread in threads], jobs), maxlen=0)
 
 
 class _Execution:

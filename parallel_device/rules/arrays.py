@@ -59,10 +59,15 @@ def shards(array: Array, axis: int, parts: int) -> list[Array]:
     return cut(array, axis, even_counts(array.shape[axis], parts))
 
 
+def is_solo(array: Array, count: int) -> bool:
+    """Whether work on `count` arrays like this one is best left to one thread."""
+    return array.nbytes * count <= SOLO_BYTES
+
+
 def slices(arrays: Sequence[Array]) -> Iterable[Sequence[Array]]:
     """Cut arrays of one shape alike, into pieces of a job's size. The first will be written."""
     first = arrays[0]
-    if first.nbytes * len(arrays) <= SOLO_BYTES:
+    if is_solo(first, len(arrays)):
         return [arrays]
     parts = max(2, -(-first.nbytes // SLICE_BYTES))
     if not all(array.flags.c_contiguous for array in arrays):

@@ -39,7 +39,9 @@ class Reduction(Rule):
         if isinstance(first, Phantom):
             return first.astype(fold.dtype)
         values, weights = weighted(column, meeting.prepared) if meeting.prepared else (column, None)
-        if first.nbytes <= fold.most_at_once:
+        if first.nbytes <= fold.most_at_once or (
+            meeting.offers[0].structure is None and arrays.is_solo(first, 1 + len(values))
+        ):
             return fold.whole(values, weights)
         total, window = arrays.allocate(first.shape, fold.dtype)
         fold.in_slices([window], values, weights, meeting.jobs)

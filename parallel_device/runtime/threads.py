@@ -10,6 +10,7 @@ import numpy as np
 
 from device_thread import DeviceThread, UnavailableError
 from device_thread.log import log
+from device_thread.thread import post_each
 from parallel_device.runtime import blas
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import Member
@@ -42,9 +43,8 @@ class ThreadBackend(Backend):
 
     def launch(self, step: Step) -> None:
         self._fill_gaps()
-        for member in step.members:
-            thread = self._threads[member.rank]
-            thread.post(self._job(thread, member))
+        threads = [self._threads[member.rank] for member in step.members]
+        post_each(threads, list(map(self._job, threads, step.members)))
 
     def wait(self, step: Step) -> None:
         deadline = time.monotonic() + step.timeout
