@@ -23,10 +23,9 @@ def disable(package: str) -> None:
 
 def enable(*packages: str) -> None:
     """Do what a user does to see these packages' logs."""
-    from loguru import logger
-
+    _adopt_loguru()
     for package in packages:
-        logger.enable(package)
+        _logger.enable(package)
 
 
 def log(level: str, message: str, *args: object) -> None:
@@ -51,7 +50,8 @@ class _Lookout:
         if name != "loguru":
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
+        found = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec = next(filter(None, found), None)
         if spec is not None and (loader := spec.loader) is not None:
 
             def load_and_adopt(module: ModuleType) -> None:

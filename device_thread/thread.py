@@ -59,7 +59,8 @@ class DeviceThread:
         self._closed = False
         # The worker holds the queue and not `self`, so that `self` can be collected.
         self._thread = threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True)
-        weakref.finalize(self, self._jobs.put, None).atexit = False
+        self._on_drop = weakref.finalize(self, self._jobs.put, None)
+        self._on_drop.atexit = False
         try:
             self._thread.start()
         except RuntimeError as error:
@@ -112,7 +113,7 @@ class DeviceThread:
     def post(self, job: Job) -> None:
         """Queue `job()` with nobody to join it, for schedulers that gather results themselves."""
         with self._posting:
-            if self._closed:
+            if self._closed or not self._on_drop.alive:  # a `__del__` may still hold `self`
                 raise FailedPreconditionError(
                     f"device thread {self._name!r} is closed. Make a new one."
                 )

@@ -210,9 +210,7 @@ def test_a_debugger_counts_as_running_and_quitting_releases_the_rest():
     assert done.stdout.endswith("cancelled failed\n[0, 1]\n")
 
 
-@pytest.mark.parametrize(
-    "first", ["loguru", "parallel_device", "device_thread"]
-)
+@pytest.mark.parametrize("first", ["loguru", "parallel_device", "device_thread"])
 def test_we_are_silent_until_enabled_and_log_nothing_per_collective(first):
     done = python(
         """
@@ -240,6 +238,17 @@ def test_we_are_silent_until_enabled_and_log_nothing_per_collective(first):
         """,
     )
     assert done.stdout + done.stderr == ""
+
+
+def test_an_old_finder_does_not_keep_the_user_from_importing_loguru():
+    python("""
+        class Old:
+            def find_module(self, name, path=None):
+                return None
+
+        sys.meta_path.insert(1, Old())
+        import loguru
+    """)
 
 
 def test_a_step_imports_nothing_slow_that_it_does_not_use():

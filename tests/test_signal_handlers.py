@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import parallel_device as pdev
+from parallel_device.host.sequence import StepSequence
 
 
 @pytest.fixture
@@ -36,6 +37,21 @@ def test_a_handler_in_the_middle_of_a_step_is_refused(use, on_signal, tmp_path):
         on_signal(lambda: use(device, tmp_path))
         with pytest.raises(pdev.FailedPreconditionError, match="Set a flag in the handler"):
             device.execute(signal_the_host)
+        assert device.collect(pdev.rank) == [0, 1]
+
+
+def test_a_handler_in_the_middle_of_a_submit_is_refused(on_signal, monkeypatch):
+    def enter_and_signal(sequence, request):
+        monkeypatch.undo()
+        has_turn = sequence.enter(request)
+        signal.raise_signal(signal.SIGUSR1)
+        return has_turn
+
+    with pdev.ParallelDevice(2) as device:
+        on_signal(lambda: device.collect(pdev.rank))
+        monkeypatch.setattr(StepSequence, "enter", enter_and_signal)
+        with pytest.raises(pdev.FailedPreconditionError, match="Set a flag in the handler"):
+            device.submit(pdev.rank)
         assert device.collect(pdev.rank) == [0, 1]
 
 

@@ -389,6 +389,7 @@ class ParallelDevice:
         step_id: int | None = None,
     ) -> Request:
         self._runner.require_open(call)
+        self._runner.require_drivable(call)
         arguments = Arguments(self, fn, args, kwargs)
         seconds = checks.time_limit(timeout, "timeout")
         manager = optional_manager(cancellation, "cancellation")

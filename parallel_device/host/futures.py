@@ -53,6 +53,7 @@ class StepFuture(Future[Any], PerDevice):
         self.runner = runner
         self.step = request.step
         self.owed_to_join = request.call == "start_execute"
+        self.link: int | None = None  # the callback that gives up the join if its starter stops
         self._request: Request | None = request  # until it has left the sequence
         self._claimed = False  # guarded by `_condition`: it has begun, or been seen to be cancelled
         self._interrupt: BaseException | None = None  # set before it reaches the step

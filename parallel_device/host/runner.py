@@ -36,7 +36,7 @@ class Runner:
         self.ledger = Ledger(in_flight_limit)
         self._handshake: Handshake[StepFuture] = Handshake("this ParallelDevice")
         self._pid = os.getpid()
-        self._hosts: dict[int, Request] = {}  # the threads in `run`; each owns its entry
+        self._hosts: set[int] = set()  # the threads in `run` or `submit`; each adds itself
         self._driver_lock = threading.Lock()  # guards `_driver`
         self._driver: DeviceThread | None = None  # performs submitted steps; started when needed
 
@@ -52,7 +52,7 @@ class Runner:
         if threading.get_ident() in self._hosts:
             raise FailedPreconditionError(
                 f"{call} interrupted another call of this ParallelDevice on the same thread, as a "
-                "signal handler does, and would wait for itself. Set a flag in the handler, and "
+                "signal handler does, and could wait for itself. Set a flag in the handler, and "
                 "act on it between steps."
             )
         member = this_thread.member
@@ -66,7 +66,7 @@ class Runner:
             member = member.step.enclosing
 
     def run(self, request: Request) -> Any:
-        """Perform a step on the calling thread, and return its result."""
+        """Perform a step on the calling thread, which has passed `require_drivable`."""
         __tracebackhide__ = True
         try:
             try:
@@ -82,22 +82,24 @@ class Runner:
         return deliver(outcome)
 
     def submit(self, request: Request) -> StepFuture:
-        """Queue a step for the driver thread, once there is room."""
+        """Queue a step for the driver thread, once there is room. Otherwise as `run`."""
         future = StepFuture(self, request)
         try:
+            self._hosts.add(threading.get_ident())
             if future.owed_to_join:
-                self._forgive_failed_starter()
-                self._handshake.start(future, partial(waiting.block, call=request.call))
-            self.wait_until(partial(self.ledger.admit, future), request.call)
+                self._start(future, request.call)
+            self._wait(partial(self.ledger.admit, future), request.call)
             wake = request.wake = partial(self._post, future)
             self._start_driver(request.call)
             if self.sequence.enter(request):
                 wake()
             if future.cancelled():  # by Ctrl-C on another thread, perhaps before it had entered
                 self.sequence.leave(request)
+            self._hosts.discard(threading.get_ident())
         except BaseException:
+            self._hosts.discard(threading.get_ident())
             future.cancel()
-            self._handshake.finish(future)
+            self._finish(future)
             raise
         return future
 
@@ -177,8 +179,9 @@ class Runner:
         return finalize
 
     def _take_turn(self, request: Request) -> list[Any]:
-        self._begin_blocking(request.call)
-        self._hosts[threading.get_ident()] = request
+        self._hosts.add(threading.get_ident())
+        waiting.require_may_block(request.call)
+        waiting.cancellation_point(request.call)
         step = request.step
         if not self.sequence.enter(request):
             token = step.on_stop(self.sequence.changed.notify)
@@ -194,8 +197,7 @@ class Runner:
 
     def _leave(self, request: Request) -> None:
         self.sequence.leave(request)
-        if self._hosts.get(host := threading.get_ident()) is request:
-            del self._hosts[host]
+        self._hosts.discard(threading.get_ident())
 
     def _wait(self, condition: Callable[[], object], call: str, seconds: float = math.inf) -> bool:
         try:
@@ -209,27 +211,38 @@ class Runner:
             self.sequence.changed.wait_until(lambda: all(f.done() for f in futures), None)
             raise
 
-    def _forgive_failed_starter(self) -> None:
-        """Device code that was cancelled between its start and its join will never join."""
-        owed = self._handshake.work
-        starter = owed and owed.step.enclosing
-        if owed and starter and starter.step.stopped and starter.step.over:
-            self._handshake.finish(owed)
+    def _start(self, future: StepFuture, call: str) -> None:
+        """Take the one place for a step that awaits its join."""
+        self._handshake.start(future, partial(waiting.block, call=call))
+        if (starter := future.step.enclosing) is not None:
+            # Device code that is cancelled before its join will never make it.
+            future.link = starter.step.on_stop(partial(self._handshake.finish, future))
+            if future.link is None:
+                waiting.cancellation_point(call)
+
+    def _finish(self, future: StepFuture) -> bool:
+        """Free that place. Return False if somebody else was first."""
+        if (starter := future.step.enclosing) is not None:
+            starter.step.cancellation.try_deregister(future.link)
+        return self._handshake.finish(future)
 
     def _joined(self, seconds: float) -> list[Any]:
-        self._begin_blocking("join")
-        future = self._handshake.started()
+        future = self._handshake.work
+        self._begin_blocking("join")  # only now, since a stop frees the place for other work
+        if future is None:
+            raise self._handshake.nothing_to_join()
         try:
             finished = self.wait_until(future.done, "join", seconds)
         except BaseException:
-            self._handshake.finish(future)  # whatever ended the wait has stopped the step too
+            self._finish(future)  # whatever ended the wait has stopped the step too
             raise
         if not finished:
             raise DeadlineExceededError(
                 f"{future.step.title} is still running after {seconds:g} s. "
                 "Call join() again to go on waiting."
             )
-        if not self._handshake.finish(future):
+        if not self._finish(future):
+            waiting.cancellation_point("join")
             raise self._handshake.nothing_to_join()
         error = future.exception()
         return [future.result() if error is None else None, error]

@@ -1,4 +1,5 @@
 import contextvars
+import gc
 import sys
 import threading
 import traceback
@@ -170,3 +171,17 @@ def test_bad_arguments_are_named_and_start_nothing(thread):
     with pytest.raises(InvalidArgumentError, match="timeout"):
         thread.join(float("nan"))
     assert run(thread, list) == []
+
+
+def test_a_finaliser_cannot_queue_work_behind_the_end_of_a_collected_thread():
+    class Owner:
+        def __del__(self):
+            with pytest.raises(FailedPreconditionError, match="closed") as raised:
+                self.thread.start_execute(int)
+            refusals.append(raised.type)
+
+    refusals, owner = [], Owner()
+    owner.cycle, owner.thread = owner, DeviceThread("CPU:0")
+    del owner
+    gc.collect()
+    assert refusals == [FailedPreconditionError]
