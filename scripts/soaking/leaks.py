@@ -3,6 +3,7 @@
 import gc
 import linecache
 import sys
+import sysconfig
 import threading
 import time
 
@@ -48,4 +49,12 @@ def _measure():
     linecache.clearcache()  # it has each file that was in the stack of a timeout
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     gc.collect()
-    return sys.getallocatedblocks(), sum(map(sys.getsizeof, gc.get_objects()))
+    containers = gc.get_objects()
+    return _blocks(containers), sum(map(sys.getsizeof, containers))
+
+
+def _blocks(containers):
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return sys.getallocatedblocks()
+    # That count would include freed blocks that have yet to go back to the thread that made them.
+    return len(set(map(id, containers)).union(map(id, gc.get_referents(*containers))))
