@@ -49,4 +49,6 @@ def eventually(wait, seconds):
 
 def ends(thread):
     """Whether a thread ends within ten seconds, as that of a dropped device must."""
+    # `threading.enumerate` lists threads that are still starting, which cannot be joined yet.
+    assert thread._started.wait(10)
     return eventually(lambda seconds: thread.join(seconds) or not thread.is_alive(), 10)
