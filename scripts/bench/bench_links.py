@@ -6,7 +6,6 @@ compares the predicted times of two examples with real ones.
 
 import json
 import os
-import runpy
 import statistics
 import subprocess
 import sys
@@ -14,12 +13,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from bench_simulator import EXAMPLES, ring_attention, virtual_seconds
-from harness import Row, figure, race, seconds, size, timed
+from bench_simulator import prediction, ring_attention
+from harness import Row, race, seconds, size, timed
 
 import parallel_device as pdev
 from parallel_device.mpi import MpiDevice
-from parallel_device.simulation import Cluster, Simulator
+from parallel_device.simulation import Cluster
 
 HOSTS = ["alpha", "beta"]
 CALIBRATED, PREDICTED = 200, (100, 400)  # Mbit/s
@@ -78,16 +77,7 @@ def predictions(device):
         shape(rate)
         cluster = Cluster(latency=fitted.latency, bandwidth=fitted.bandwidth * rate / CALIBRATED)
         for name, prepare in CASES.items():
-            example = runpy.run_path(EXAMPLES / name)
-            with Simulator(len(device), cluster=cluster, compute="measured") as simulator:
-                contenders = {
-                    "real": timed(partial(device.execute, *prepare(example, device))),
-                    "predicted": partial(virtual_seconds, simulator, prepare(example, simulator)),
-                }
-                real, predicted = map(statistics.median, race(contenders, 5).values())
-            what = f"`{name}` at {rate} Mbit/s, error of the prediction"
-            row = figure(what, abs(predicted / real - 1), "{:.0%}".format, ("<=", 0.15))
-            yield row._replace(peer=f"predicted {seconds(predicted)}, real {seconds(real)}")
+            yield prediction(device, cluster, name, prepare, f"at {rate} Mbit/s")
 
 
 if __name__ == "__main__":

@@ -88,23 +88,25 @@ def virtual_seconds(simulator, step):
     return simulator.now - start
 
 
+def prediction(device, cluster, name, prepare, where):
+    """A row that compares an example's step on `device` with its simulation on `cluster`."""
+    example = runpy.run_path(EXAMPLES / name)
+    with Simulator(len(device), cluster=cluster, compute="measured") as simulator:
+        contenders = {
+            "real": timed(partial(device.execute, *prepare(example, device))),
+            "predicted": partial(virtual_seconds, simulator, prepare(example, simulator)),
+        }
+        real, predicted = map(statistics.median, race(contenders, 5).values())
+    what = f"`{name}` {where}, error of the prediction"
+    row = figure(what, abs(predicted / real - 1), "{:.0%}".format, ("<=", 0.15))
+    return row._replace(peer=f"predicted {seconds(predicted)}, real {seconds(real)}")
+
+
 def predictions():
     cluster = measuring.measure(2)
     for prepare in heat, ring_attention, tensor_parallel:
-        name = f"{prepare.__name__}.py"
-        example = runpy.run_path(EXAMPLES / name)
-        with (
-            pdev.ParallelDevice(2) as device,
-            Simulator(2, cluster=cluster, compute="measured") as simulator,
-        ):
-            contenders = {
-                "real": timed(partial(device.execute, *prepare(example, device))),
-                "predicted": partial(virtual_seconds, simulator, prepare(example, simulator)),
-            }
-            real, predicted = map(statistics.median, race(contenders, 5).values())
-        what = f"`{name}` on 2 devices, error of the prediction"
-        row = figure(what, abs(predicted / real - 1), "{:.0%}".format, ("<=", 0.15))
-        yield row._replace(peer=f"predicted {seconds(predicted)}, real {seconds(real)}")
+        with pdev.ParallelDevice(2) as device:
+            yield prediction(device, cluster, f"{prepare.__name__}.py", prepare, "on 2 devices")
 
 
 if __name__ == "__main__":
