@@ -165,7 +165,7 @@ class DeviceThread:
 def post_each(threads: Iterable[DeviceThread], jobs: Iterable[Job]) -> None:
     """`post` one job to each thread, for an owner who knows that none is being closed.
 
-    It is one call into C, and so is over before the first worker wakes. A worker that wakes
+    It is one call into C, and so is usually over before the first worker wakes. One that wakes
     while the caller still holds the GIL has to go to sleep and be woken a second time.
     """
     deque(map(operator.call, [thread._jobs.put for thread in threads], jobs), maxlen=0)
