@@ -2,12 +2,22 @@
 
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from device_thread.errors import FailedPreconditionError
 from device_thread.gate import Gate
 
 Work = TypeVar("Work")
+
+
+class Waiter(Protocol):
+    """What a start blocks on while other work has the place. A `Gate` is one."""
+
+    def wait(self) -> object:
+        """Block until `open`, which may have come already."""
+
+    def open(self) -> None:
+        """The place is free. Called under the handshake's lock, perhaps more than once."""
 
 
 class Handshake(Generic[Work]):
@@ -18,13 +28,12 @@ class Handshake(Generic[Work]):
         self._lock = threading.Lock()  # guards every field below
         self._work: Work | None = None
         self._starter: threading.Thread | None = None  # the thread that owes the join
-        self._waiters: list[Gate] = []  # of later starts
+        self._waiters: list[Waiter] = []  # of later starts
         self._closed = False
 
-    def start(self, work: Work, wait: Callable[[Gate], object] = Gate.wait) -> None:
-        """Take the place for `work`, blocking in `wait` while other work has it."""
+    def start(self, work: Work, behind: Callable[[Work], Waiter] = lambda _: Gate()) -> None:
+        """Take the place for `work`. While other work has it, block on `behind(that work)`."""
         while True:
-            vacated = Gate()
             with self._lock:
                 if self._closed:
                     raise FailedPreconditionError(f"{self._name} is closed. Make a new one.")
@@ -36,8 +45,9 @@ class Handshake(Generic[Work]):
                         f"start_execute was called twice on {self._name} without a join, and "
                         "would wait for ever. Call join() first."
                     )
-                self._waiters.append(vacated)
-            wait(vacated)
+                waiter = behind(self._work)
+                self._waiters.append(waiter)
+            waiter.wait()
 
     @property
     def work(self) -> Work | None:
@@ -73,6 +83,6 @@ class Handshake(Generic[Work]):
         )
 
     def _wake(self) -> None:
-        for gate in self._waiters:
-            gate.open()
+        for waiter in self._waiters:
+            waiter.open()
         self._waiters.clear()

@@ -86,17 +86,25 @@ class StepFuture(Future[Any], PerDevice):
     def result(self, timeout: float | None = None) -> Any:
         __tracebackhide__ = True
         try:
-            return (
-                deliver([None, self.exception(timeout)]) if self._failed(timeout) else self._result
-            )
+            self._wait(timeout)
+            return deliver(self.take_outcome())
         finally:
             del self  # the traceback holds this frame, and `self` holds the error
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        # `concurrent.futures.wait` peeks at errors, and nobody has seen one for that.
-        if self._failed(timeout) and sys._getframe(1).f_globals is not _FUTURES_GLOBALS:
-            self.runner.ledger.retrieve(self._exception)
+        # `concurrent.futures.wait` peeks at done futures, and nobody has seen an error for that.
+        if sys._getframe(1).f_globals is not _FUTURES_GLOBALS:
+            self._wait(timeout)
+            self.take_outcome()
         return self._exception
+
+    def take_outcome(self) -> list[Any]:
+        """The `[result, error]` of a future that is done. Its error now counts as seen."""
+        if self.cancelled():
+            raise cancelled_error(self.step.title, None)
+        if self._exception is not None:
+            self.runner.ledger.retrieve(self._exception)
+        return [self._result, self._exception]
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         def call(future: Future[Any]) -> None:
@@ -119,15 +127,11 @@ class StepFuture(Future[Any], PerDevice):
     def _here(self) -> NoReturn:
         raise UnfitLeafError("is a future, which only a step takes. Pass its .result().")
 
-    def _failed(self, timeout: float | None) -> bool:
-        """Wait for the step, and return whether it has an error."""
+    def _wait(self, timeout: float | None) -> None:
         waiting.cancellation_point("Future.result")
         seconds = math.inf if timeout is None else timeout
         if not self.done() and not self.runner.wait_until(self.done, "Future.result", seconds):
             raise DeadlineExceededError(f"{self.step.title} has not finished after {timeout:g} s")
-        if self.cancelled():
-            raise cancelled_error(self.step.title, None)
-        return self._exception is not None
 
     def _claim(self) -> bool:
         """Return True once, if the step may run."""

@@ -19,7 +19,7 @@ from device_thread.errors import (
 from device_thread.handshake import Handshake
 from device_thread.log import log
 from device_thread.thread import SHORT_GRACE
-from parallel_device.host import waiting
+from parallel_device.host import starting, waiting
 from parallel_device.host.futures import InheritedFailureError, Ledger, StepFuture
 from parallel_device.host.request import Request, deliver
 from parallel_device.host.sequence import StepSequence, closed_error
@@ -78,7 +78,7 @@ class Runner:
             request.step.dispose()
             raise
         if isinstance(outcome[1], CancelledError):
-            waiting.cancellation_point(request.call)  # it may have been passed down to us
+            waiting.unwind_if_stopped(request.call)  # it may have been passed down to us
         return deliver(outcome)
 
     def submit(self, request: Request) -> StepFuture:
@@ -213,12 +213,12 @@ class Runner:
 
     def _start(self, future: StepFuture, call: str) -> None:
         """Take the one place for a step that awaits its join."""
-        self._handshake.start(future, partial(waiting.block, call=call))
+        self._handshake.start(future, partial(starting.waiter_behind, call))
         if (starter := future.step.enclosing) is not None:
             # Device code that is cancelled before its join will never make it.
             future.link = starter.step.on_stop(partial(self._handshake.finish, future))
             if future.link is None:
-                waiting.cancellation_point(call)
+                waiting.unwind_if_stopped(call)
 
     def _finish(self, future: StepFuture) -> bool:
         """Free that place. Return False if somebody else was first."""
@@ -241,11 +241,11 @@ class Runner:
                 f"{future.step.title} is still running after {seconds:g} s. "
                 "Call join() again to go on waiting."
             )
-        if not self._finish(future):
-            waiting.cancellation_point("join")
+        is_ours = self._finish(future)
+        waiting.unwind_if_stopped("join")  # our own stop frees the place, and cancels the step
+        if not is_ours:
             raise self._handshake.nothing_to_join()
-        error = future.exception()
-        return [future.result() if error is None else None, error]
+        return future.take_outcome()
 
     def _begin_blocking(self, call: str) -> None:
         self.require_drivable(call)

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from device_thread.errors import FailedPreconditionError
+from device_thread.errors import Cancelled, FailedPreconditionError
 from device_thread.gate import Gate
 from parallel_device.runtime.member import Call, this_thread
 
@@ -27,14 +27,26 @@ def require_may_block(call: str) -> None:
 
 
 def cancellation_point(call: str) -> None:
-    """In device code, raise `Cancelled` if its step has been stopped."""
+    """In device code, raise `Cancelled` if its step has been stopped.
+
+    A simulator counts these and switches devices at them. So a call makes one, before it takes a
+    place that a sibling could wait for, and from there on uses `unwind_if_stopped`.
+    """
     if this_thread.member is not None:
         with Call(call) as point:
             point.checkpoint()
 
 
+def unwind_if_stopped(call: str) -> None:
+    """As `cancellation_point`, where real time decides how often the caller comes by."""
+    member = this_thread.member
+    if member is not None and (member.step.stopped or member.step.cancellation.is_cancelled):
+        with Call(call):
+            raise Cancelled
+
+
 def block(gate: Gate, call: str, seconds: float = math.inf) -> None:
-    """Wait at `gate` for up to `seconds`. In device code, this is a cancellation point."""
+    """Wait at `gate` for up to `seconds`. In device code, a stop of the step ends it."""
     require_may_block(call)
     member = this_thread.member
     if member is None:
@@ -42,7 +54,7 @@ def block(gate: Gate, call: str, seconds: float = math.inf) -> None:
         return
     token = member.step.on_stop(gate.open)
     try:
-        cancellation_point(call)
+        unwind_if_stopped(call)
         gate.wait(seconds)
     finally:
         member.step.cancellation.try_deregister(token)

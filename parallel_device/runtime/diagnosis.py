@@ -73,4 +73,5 @@ def explain_stuck(step: Step, stuck: Mapping[int, Wait]) -> tuple[type[Exception
             "Devices must make their calls in an order that fits together. "
             "To pass values round a ring, use shift."
         )
+    remedy = next((wait.remedy for wait in waits if wait.remedy), remedy)
     return DeadlockError, f"{headline}\n{step.topology.table(sorted(rows.items()))}\n{remedy}"

@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from device_thread.cancellation import CancellationManager
 from device_thread.errors import Cancelled, DeadlineExceededError, Precedence, precedence
@@ -40,6 +40,9 @@ class Wait(ABC):
     """Something that only a sibling can bring about. Its methods run under the step's lock."""
 
     __slots__ = ()
+
+    remedy: ClassVar[str | None] = None
+    """What to do about a deadlock with such a wait in it, if the usual advice does not fit."""
 
     @abstractmethod
     def awaited(self) -> Collection[int]:

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import parallel_device as pdev
-from parallel_device.host import waiting
 
 live = pytest.mark.needs("shared_memory", "real_time")
 
@@ -163,49 +162,3 @@ def test_a_cancellation_under_way_is_not_missed_by_a_step_that_queues(make_devic
         sys.setprofile(None)
         release.set()
     assert device.unpack(device.join()) == [True]
-
-
-@pytest.mark.needs("shared_memory")
-def test_a_failure_between_an_inner_start_and_its_join_leaves_the_inner_device_usable(make_device):
-    def fail_in_between():
-        if pdev.rank() == 0:
-            inner.start_execute(lambda: 1)
-        pdev.barrier()
-        if pdev.rank() == 1:
-            raise KeyError
-        pdev.barrier()
-        inner.join()
-
-    def start_and_join():
-        inner.start_execute(lambda: 2)
-        return int(inner.join().components[0])
-
-    outer = make_device(2)
-    with pdev.ParallelDevice(2) as inner:
-        with pytest.raises(KeyError):
-            outer.execute(fail_in_between)
-        assert outer.collect(start_and_join) == [2, 2]
-
-
-@pytest.mark.needs("shared_memory", "real_time")
-def test_a_host_that_waits_behind_an_inner_start_goes_on_when_the_starter_fails(
-    make_device, monkeypatch
-):
-    def start_and_fail():
-        inner.start_execute(lambda: 1)
-        started.set()
-        host_waits.wait()
-        raise KeyError
-
-    def announce(gate, call, *args):
-        host_waits.set()
-        block(gate, call, *args)
-
-    started, host_waits, block = threading.Event(), threading.Event(), waiting.block
-    with pdev.ParallelDevice(2) as inner:
-        failing = make_device(1).submit(start_and_fail)
-        started.wait()
-        monkeypatch.setattr(waiting, "block", announce)
-        inner.start_execute(lambda: 2)
-        assert inner.unpack(inner.join()) == [2, 2]
-        assert isinstance(failing.exception(), KeyError)

@@ -264,3 +264,27 @@ def test_a_run_repeats_in_any_process_and_the_schedule_seed_changes_it():
 def test_bad_input_is_refused(make, message):
     with pytest.raises(pdev.InvalidArgumentError, match=message):
         make()
+
+
+@pytest.mark.parametrize("real_seconds", [0, 0.05])
+@pytest.mark.parametrize(
+    "drive",
+    [
+        lambda inner, *work: inner.execute(*work),
+        lambda inner, *work: (inner.submit(*work), inner.execute(*work)),
+        lambda inner, *work: (inner.start_execute(*work), inner.join()),
+        lambda inner, *work: [inner.submit(*work) for _ in range(3)][-1].result(),
+        lambda inner, *work: (inner.submit(*work), inner.async_wait()),
+    ],
+    ids=["execute", "queued", "join", "result", "async_wait"],
+)
+def test_an_inner_step_is_one_cancellation_point_however_long_it_takes(drive, real_seconds):
+    def step():
+        drive(inner, pdev.sleep, real_seconds)
+        pdev.check_cancelled()
+
+    with (
+        pdev.ParallelDevice(1, in_flight_limit=1) as inner,
+        pytest.raises(InjectedFault, match="in check_cancelled"),
+    ):
+        simulate(step, 1, faults=[Fail(0, call=1)])

@@ -196,3 +196,17 @@ def test_a_race_that_also_deadlocks_with_buffers_is_not_blamed_on_buffering():
 @pytest.mark.parametrize("name", ["one_batch_fewer", "size_then_data", "mean_of_means"])
 def test_lines_never_switch_inside_the_library(name):
     assert explore(CASES[name].twin, devices=3, runs=20, preempt="lines").failures == []
+
+
+@pytest.mark.parametrize("preempt", ["calls", "lines"])
+def test_devices_that_share_an_inner_device_pass_under_every_schedule(preempt):
+    def program(device):
+        def step():
+            inner.start_execute(lambda rank: rank, pdev.rank())
+            started = inner.join()
+            return inner.unpack(inner.execute(np.add, inner.submit(np.negative, started), 5))
+
+        with pdev.ParallelDevice(2) as inner:
+            return device.collect(step)
+
+    explore(program, devices=3, runs=30, preempt=preempt).check()

@@ -1,0 +1,140 @@
+"""Device code that drives another device, which its siblings drive too."""
+
+import threading
+
+import pytest
+
+import parallel_device as pdev
+from parallel_device.host import waiting
+
+pytestmark = pytest.mark.needs("shared_memory")
+
+
+@pytest.fixture
+def inner():
+    with pdev.ParallelDevice(2) as device:
+        yield device
+
+
+def test_siblings_take_turns_at_start_and_join(make_device, inner):
+    def start_and_join():
+        inner.start_execute(lambda rank: rank, pdev.rank())
+        pdev.sleep(0.01)  # the others come to their starts meanwhile
+        return inner.unpack(inner.join())
+
+    assert make_device(3).collect(start_and_join) == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_a_start_waits_for_a_join_that_a_sibling_owes_from_an_earlier_step(make_device, inner):
+    def join_late():
+        if pdev.rank() == 0:
+            pdev.sleep(0.01)
+        else:
+            inner.start_execute(lambda: 2)
+        return int(inner.join().components[0])
+
+    outer = make_device(2)
+    outer.collect(lambda: pdev.rank() or inner.start_execute(lambda: 1))
+    assert outer.collect(join_late) == [1, 2]
+
+
+def test_a_collective_between_every_start_and_its_join_is_a_deadlock(make_device, inner):
+    def overlap():
+        if pdev.rank() == 0:
+            inner.start_execute(lambda: 1)
+        pdev.barrier()
+        if pdev.rank() == 1:
+            inner.start_execute(lambda: 1)
+        pdev.all_reduce(1)
+        inner.join()
+
+    with pytest.raises(pdev.DeadlockError) as raised:
+        make_device(2).execute(overlap)
+    assert "CPU:0  waits for CPU:1 in all_reduce" in str(raised.value)
+    assert "CPU:1  waits for CPU:0 in start_execute" in str(raised.value)
+    assert "or use submit" in str(raised.value)
+    inner.start_execute(lambda: 3)
+    assert inner.unpack(inner.join()) == [3, 3]
+
+
+def test_a_start_behind_a_sibling_that_returned_without_its_join_is_a_deadlock(make_device, inner):
+    with pytest.raises(pdev.DeadlockError, match=r"has returned(?s:.*)or use submit"):
+        make_device(2).execute(lambda: inner.start_execute(lambda: 1))
+
+
+def test_a_start_that_waits_for_a_sibling_is_cancelled_when_a_third_fails(make_device, inner):
+    def step():
+        if pdev.rank() == 0:
+            inner.start_execute(lambda: 1)
+        pdev.barrier()
+        if pdev.rank() == 2:
+            pdev.sleep(0.01)
+            raise KeyError
+        if pdev.rank() == 1:
+            inner.start_execute(lambda: 1)
+        pdev.sleep(100)
+
+    with pytest.raises(KeyError) as raised:
+        make_device(3).execute(step)
+    states = [outcome.state for outcome in pdev.outcomes(raised.value)]
+    assert states == ["cancelled", "cancelled", "failed"]
+
+
+def test_a_start_that_waits_for_a_sibling_is_refused_when_the_inner_device_closes(
+    make_device, inner
+):
+    def step():
+        if pdev.rank() == 0:
+            inner.start_execute(lambda: 1)
+        pdev.barrier()
+        if pdev.rank() == 0:
+            pdev.sleep(0.01)
+            inner.close()
+        else:
+            inner.start_execute(lambda: 1)
+
+    with pytest.raises(pdev.FailedPreconditionError, match="closed"):
+        make_device(2).execute(step)
+
+
+def test_a_failure_between_a_start_and_its_join_leaves_the_inner_device_usable(make_device, inner):
+    def fail_in_between():
+        if pdev.rank() == 0:
+            inner.start_execute(lambda: 1)
+        pdev.barrier()
+        if pdev.rank() == 1:
+            raise KeyError
+        pdev.barrier()
+        inner.join()
+
+    def start_and_join():
+        inner.start_execute(lambda: 2)
+        return int(inner.join().components[0])
+
+    outer = make_device(2)
+    with pytest.raises(KeyError):
+        outer.execute(fail_in_between)
+    assert outer.collect(start_and_join) == [2, 2]
+
+
+@pytest.mark.needs("real_time")
+def test_a_host_that_waits_behind_a_start_goes_on_when_the_starter_fails(
+    make_device, inner, monkeypatch
+):
+    def start_and_fail():
+        inner.start_execute(lambda: 1)
+        started.set()
+        host_waits.wait()
+        raise KeyError
+
+    def announce(gate, call, *args):
+        host_waits.set()
+        block(gate, call, *args)
+
+    started, host_waits, block = threading.Event(), threading.Event(), waiting.block
+    failing = make_device(1).submit(start_and_fail)
+    started.wait()
+    monkeypatch.setattr(waiting, "block", announce)
+    inner.start_execute(lambda: 2)
+    assert inner.unpack(inner.join()) == [2, 2]
+    assert isinstance(failing.exception(), KeyError)
