@@ -184,7 +184,7 @@ def _require_fit_output(
     trees.as_leaf(buffer)
     if buffer.shape[:1] != (rows,):
         raise UnfitLeafError(f"is {trees.describe(buffer)}, but the inputs have {rows} rows.")
-    if arrays.find_overlap([*earlier, buffer]):
+    if any(arrays.overlaps([*earlier, buffer])):
         raise UnfitLeafError("shares memory with another output. Give each its own array.")
     for x in inputs:
         # Writing row i over row i of an input is safe, since one chunk has both.

@@ -6,7 +6,7 @@ work of filling them is added to `jobs`, which may run in any order and on any t
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -82,21 +82,16 @@ def slices(arrays: Sequence[Array]) -> Iterable[Sequence[Array]]:
     return [[array[piece] for array in flat] for piece in pieces + [slice(head)] * bool(head)]
 
 
-def find_overlap(arrays: Sequence[Array]) -> tuple[int, int] | None:
-    """The indices of two arrays that have an element in common, if there are any."""
-    if len(arrays) < 2:
-        return None
-    if len(arrays) == 2:
-        return (0, 1) if np.shares_memory(arrays[0], arrays[1]) else None
+def overlaps(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
+    """The pairs of indices, lower first, of arrays that have an element in common."""
     # A sweep by address, since a tree may have too many leaves to try every pair.
     reaching: list[tuple[int, int]] = []
     for (start, stop), index in sorted((byte_bounds(a), i) for i, a in enumerate(arrays)):
         reaching = [(end, other) for end, other in reaching if end > start]
         for _, other in reaching:
             if np.shares_memory(arrays[index], arrays[other]):
-                return min(index, other), max(index, other)
+                yield min(index, other), max(index, other)
         reaching.append((stop, index))
-    return None
 
 
 def freeze(array: Array) -> Array:

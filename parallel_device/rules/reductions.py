@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import agreement, arrays, trees
+from parallel_device.rules import agreement, arrays, buffers
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.folding import EXACT, UFUNCS, fold_for
 from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.rule import Agenda, Rule
-from parallel_device.rules.trees import SCALARS, Array, Leaf, Structure, UnfitLeafError
+from parallel_device.rules.trees import SCALARS, Array, Leaf
 
 _SAME_SHAPE = "Every device must pass the same shape. To join different lengths, use all_gather."
 
@@ -64,6 +64,8 @@ class AllReduce(Reduction):
                 meeting.has_out = True
             if offer.own is not None and meeting.prepared is None:
                 meeting.prepared = self._weights(meeting)
+        if meeting.has_out:
+            buffers.keep_apart(meeting.offers)
 
     def _weights(self, meeting: Agenda) -> list[float]:
         weights = [offer.own for offer in meeting.offers]
@@ -148,58 +150,6 @@ class Scan(Reduction):
         agreement.same_shape(column, _SAME_SHAPE)
         fold = fold_for(self.op, column[0].dtype)
         return [arrays.freeze(prefix) for prefix in fold.prefixes(column)]
-
-
-def checked_out(out: object, op: str, leaves: list[Leaf], structure: Structure) -> list[Array]:
-    """The buffers in one member's `out=`. Inputs that a write could spoil become copies."""
-    buffers, out_structure = trees.flatten(out)
-    if out_structure != structure:
-        raise InvalidArgumentError(
-            f"out must have the structure of x, {trees.describe_tree(structure, leaves)}"
-        )
-    real = [index for index, leaf in enumerate(leaves) if type(leaf) is not Phantom]
-    for index in real:
-        buffer = buffers[index]
-        leaves[index] = np.asarray(leaves[index])  # a scalar too must keep the dtype checked here
-        try:
-            _require_room(buffer, op, leaves[index])
-        except UnfitLeafError as unfit:
-            raise InvalidArgumentError(f"{trees.path('out', structure, index)} {unfit}") from None
-    if overlap := arrays.find_overlap([buffers[index] for index in real]):
-        first, second = (trees.path("out", structure, real[index]) for index in overlap)
-        raise InvalidArgumentError(
-            f"{first} and {second} share memory, so one result would spoil the other. "
-            "Give each leaf its own buffer, or pass no out."
-        )
-    # Slices of a large leaf are read while other slices are being written. A leaf that is its own
-    # buffer is safe, and has just been found to be clear of the others.
-    large = [i for i in real if leaves[i].nbytes > arrays.LARGE_BYTES]
-    exposed = [i for i in large if not _is_same(leaves[i], buffers[i])]
-    if exposed and arrays.find_overlap([buffers[i] for i in real] + [leaves[i] for i in exposed]):
-        for index in exposed:
-            if any(np.may_share_memory(leaves[index], buffers[i]) for i in real):
-                leaves[index] = leaves[index].copy()
-    return buffers
-
-
-def _require_room(buffer: object, op: str, value: Array) -> None:
-    if not isinstance(buffer, np.ndarray) or not buffer.flags.writeable:
-        raise UnfitLeafError(
-            "must be a writable array. Arguments and results of collectives are read-only: "
-            "make a buffer with np.empty_like or .copy()."
-        )
-    if type(buffer) is not np.ndarray:
-        trees.as_leaf(buffer)
-    dtype = fold_for(op, value.dtype).dtype
-    if buffer.dtype != dtype or buffer.shape != value.shape:
-        raise UnfitLeafError(
-            f"is {trees.describe(buffer)}, but the {op} is {dtype}{list(value.shape)}. "
-            "Nothing is cast to fit: give out that dtype and shape."
-        )
-
-
-def _is_same(a: Array, b: Array) -> bool:
-    return a is b or (np.may_share_memory(a, b) and a.__array_interface__ == b.__array_interface__)
 
 
 def _numbers(column: Sequence[Leaf]) -> Sequence[Array]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import assertions, folding, movements, reductions, trees
+from parallel_device.rules import assertions, buffers, folding, movements, reductions, trees
 from parallel_device.rules.mesh import Over
 from parallel_device.rules.trees import Array
 from parallel_device.spmd.group_call import GroupCall
@@ -43,7 +43,7 @@ def all_reduce(
         if weight is not None:
             offer.own = _checked_weight(weight, op)
         if out is not None:
-            offer.out = reductions.checked_out(out, op, offer.leaves, offer.structure)
+            buffers.attach(offer, out, op)
         return call.meet(offer)
 
 

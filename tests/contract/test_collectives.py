@@ -250,6 +250,41 @@ def test_leaves_of_out_that_share_memory_are_refused(make_device, length):
     assert_mentions(caught.value, 'out["embed"] and out["unembed"] share memory')
 
 
+@SIZES
+@pytest.mark.needs("shared_memory")
+@pytest.mark.parametrize("owned", [True, False], ids=["array", "foreign-buffer"])
+@pytest.mark.parametrize("step", [1, -1], ids=["same", "reversed"])
+def test_out_may_be_memory_that_a_sibling_passes_as_x(make_device, length, step, owned):
+    def run():
+        x, out = rows[pdev.rank()], rows[pdev.rank() - 1][::step]
+        return pdev.all_reduce(x, out=out).copy()
+
+    xs = draw(np.random.default_rng(0), (3, length), "f8")
+    rows = [x.copy() if owned else np.frombuffer(bytearray(x.tobytes())) for x in xs]
+    assert_same(make_device(3).collect(run), [xs[0] + xs[1] + xs[2]] * 3)
+
+
+@SIZES
+@pytest.mark.needs("shared_memory")
+def test_devices_may_give_one_buffer_or_interleaved_parts_of_one(make_device, length):
+    xs = draw(np.random.default_rng(0), (3, length), "f8")
+    device, one, columns = make_device(3), np.empty(length), np.empty((length, 3))
+    device.collect(lambda: pdev.all_reduce(xs[pdev.rank()], out=one[:]))
+    device.collect(lambda: pdev.all_reduce(xs[pdev.rank()], out=columns[:, pdev.rank()]))
+    assert_same([one, *columns.T], [xs[0] + xs[1] + xs[2]] * 4)
+
+
+@SIZES
+@pytest.mark.needs("shared_memory")
+def test_buffers_of_two_devices_that_partly_overlap_are_refused(make_device, length):
+    room = np.zeros(length + 1)
+    outs = [room[:-1], np.empty(length), room[1:]]
+    with pytest.raises(pdev.InvalidArgumentError) as caught:
+        make_device(3).execute(lambda: pdev.all_reduce(np.ones(length), out=outs[pdev.rank()]))
+    assert_mentions(caught.value, "out of the group's member 0 and out of member 2 share memory")
+    assert not room.any()
+
+
 def test_assert_replicated_accepts_equal_values_and_nans(make_device):
     tree = {"w": np.array([1.0, np.nan]), "loss": np.nan, "name": "adam", "empty": np.zeros((0, 2))}
     assert make_device(3).collect(pdev.assert_replicated, tree) == [None] * 3

@@ -1,0 +1,117 @@
+"""The buffers in `out=`: they must fit, and writing one must spoil nothing that is still needed."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from device_thread.errors import InvalidArgumentError
+from parallel_device.rules import arrays, trees
+from parallel_device.rules.folding import fold_for
+from parallel_device.rules.phantom import Phantom
+from parallel_device.rules.rule import Offer
+from parallel_device.rules.trees import Array, UnfitLeafError
+
+_Use: TypeAlias = tuple[Array, int, int]
+"""An array, the position of the offer that has it, and the index of its leaf."""
+
+
+def attach(offer: Offer, out: object, op: str) -> None:
+    """Check one member's `out=`, and put its buffers in the offer."""
+    leaves, structure = offer.leaves, offer.structure
+    buffers, out_structure = trees.flatten(out)
+    if out_structure != structure:
+        raise InvalidArgumentError(
+            f"out must have the structure of x, {trees.describe_tree(structure, leaves)}"
+        )
+    for index, buffer in enumerate(buffers):
+        if type(leaves[index]) is Phantom:
+            continue
+        leaves[index] = np.asarray(leaves[index])  # a scalar too must keep the dtype checked here
+        try:
+            _require_room(buffer, op, leaves[index])
+        except UnfitLeafError as unfit:
+            raise InvalidArgumentError(f"{trees.path('out', structure, index)} {unfit}") from None
+    offer.out = buffers
+    keep_apart([offer])  # its meeting may be held in another process, which cannot see this memory
+
+
+def keep_apart(offers: Sequence[Offer]) -> None:
+    """Refuse buffers that overlap each other, and copy the inputs that a write could spoil."""
+    written: list[_Use] = []
+    read: list[_Use] = []
+    for position, offer in enumerate(offers):
+        for index, leaf in enumerate(offer.leaves):
+            if isinstance(leaf, np.ndarray):
+                out = None if offer.out is None else offer.out[index]
+                if out is not None:
+                    written.append((out, position, index))
+                # A small leaf has been read before anything is written.
+                if leaf is not out and leaf.nbytes > arrays.LARGE_BYTES:
+                    read.append((leaf, position, index))
+    if len(written) + len(read) > 1 and _may_overlap(written, read):
+        _resolve(offers, written, read)
+
+
+def _may_overlap(written: list[_Use], read: list[_Use]) -> bool:
+    """The quick test: False if each buffer lies in an allocation that nothing else here uses."""
+    owners = []
+    for array, _, _ in written + read:
+        owner = array if array.base is None else array.base
+        if not isinstance(owner, np.ndarray) or not owner.flags.owndata:
+            return True
+        owners.append(id(owner))
+    taken = set(owners[: len(written)])
+    return len(taken) < len(written) or not taken.isdisjoint(owners[len(written) :])
+
+
+def _resolve(offers: Sequence[Offer], written: list[_Use], read: list[_Use]) -> None:
+    # Within one leaf, equal views do no harm: each element is read before its total is written.
+    buffers: dict[object, _Use] = {}
+    inputs: dict[object, list[_Use]] = {}
+    for use in written:
+        buffers.setdefault(_view(use), use)
+    for use in read:
+        if (view := _view(use)) not in buffers:
+            inputs.setdefault(view, []).append(use)
+    groups = [[use] for use in buffers.values()] + list(inputs.values())
+    for first, second in arrays.overlaps([group[0][0] for group in groups]):
+        if second < len(buffers):
+            raise _overlap_error(offers, groups[first][0], groups[second][0])
+        if first < len(buffers) and groups[second]:
+            copy = groups[second][0][0].copy()
+            for _, position, index in groups[second]:
+                offers[position].leaves[index] = copy
+            groups[second] = []
+
+
+def _view(use: _Use) -> object:
+    array, _, index = use
+    return index, array.ctypes.data, array.dtype, array.shape, array.strides
+
+
+def _overlap_error(offers: Sequence[Offer], *uses: _Use) -> InvalidArgumentError:
+    first, second = (trees.path("out", offers[at].structure, index) for _, at, index in uses)
+    one, other = (position for _, position, _ in uses)
+    if one != other:
+        first, second = f"{first} of the group's member {one}", f"{second} of member {other}"
+    return InvalidArgumentError(
+        f"{first} and {second} share memory, so one result would spoil the other. "
+        "Give each its own buffer, or pass no out."
+    )
+
+
+def _require_room(buffer: object, op: str, value: Array) -> None:
+    if not isinstance(buffer, np.ndarray) or not buffer.flags.writeable:
+        raise UnfitLeafError(
+            "must be a writable array. Arguments and results of collectives are read-only: "
+            "make a buffer with np.empty_like or .copy()."
+        )
+    if type(buffer) is not np.ndarray:
+        trees.as_leaf(buffer)
+    dtype = fold_for(op, value.dtype).dtype
+    if buffer.dtype != dtype or buffer.shape != value.shape:
+        raise UnfitLeafError(
+            f"is {trees.describe(buffer)}, but the {op} is {dtype}{list(value.shape)}. "
+            "Nothing is cast to fit: give out that dtype and shape."
+        )
