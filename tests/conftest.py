@@ -1,10 +1,17 @@
 import gc
+import signal
 import sys
 import threading
 
 import pytest
 
 from tests.freeing import FREE_THREADED, ends
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_works():
+    """A shell's background job ignores SIGINT, and so would every process that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -14,7 +14,6 @@ PRELUDE = """
 import os, signal, sys, threading, time
 import parallel_device as pdev
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit SIG_IGN
 
 def stuck():
     threading.Event().wait()

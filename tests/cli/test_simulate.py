@@ -192,7 +192,6 @@ def test_ctrl_c_ends_a_sweep_and_its_process(write, tmp_path):
         cwd=tmp_path,
         stdout=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         assert "ready\n" in process.stdout
         process.send_signal(signal.SIGINT)

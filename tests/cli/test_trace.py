@@ -9,7 +9,6 @@ STUCK = """
         entered.set()
         time.sleep(1000)
     def main(device):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         future = device.submit(stuck)
         entered.wait()
         {}
