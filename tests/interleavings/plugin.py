@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 from device_thread import cancellation, gate, handshake, thread
-from parallel_device.host import sequence, waiting
+from parallel_device.host import sequence, starting, waiting
 from parallel_device.runtime import mailbox, member, pace, rendezvous, step, threads
 from tests.interleavings import primitives
 from tests.interleavings.explorer import explore
@@ -14,7 +14,7 @@ from tests.interleavings.schedule import Bounds
 WATCHED = (
     *(cancellation, gate, handshake, thread),
     *(mailbox, member, pace, rendezvous, step, threads),
-    *(sequence, waiting),
+    *(sequence, starting, waiting),
 )
 
 _tally = []

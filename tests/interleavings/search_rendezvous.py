@@ -1,6 +1,8 @@
 """Whole steps, from the host's call to its result, on the real backend."""
 
 import contextlib
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +15,11 @@ from device_thread import (
     DeadlockError,
     MismatchError,
 )
+from device_thread.handshake import Handshake
+from parallel_device.host import starting
 from parallel_device.rules import arrays
 from parallel_device.rules.folding import Fold
+from parallel_device.runtime.member import this_thread
 from parallel_device.runtime.pace import Pace
 from tests.interleavings import schedule
 from tests.interleavings.explorer import FoundError, attempt, together
@@ -108,6 +113,22 @@ def test_members_that_wait_for_different_things_are_stopped(search, other, error
             device.collect(lambda: other() if pdev.rank() else total())
 
     search(scenario, locks=1, strict=True)
+
+
+@pytest.mark.parametrize(("between", "outcome"), [(list, (True, True)), (total, DeadlockError)])
+def test_a_start_waits_for_the_join_of_a_sibling(search, between, outcome):
+    def start_and_join(handshake):
+        future = SimpleNamespace(step=SimpleNamespace(enclosing=this_thread.member))
+        handshake.start(future, partial(starting.waiter_behind, "start_execute"))
+        between()
+        return handshake.finish(future)
+
+    def scenario():
+        with devices(2) as device:
+            inner = Handshake("the inner device")
+            return attempt(lambda: (*device.collect(start_and_join, inner),), DeadlockError)
+
+    assert search(scenario, locks=1) | search(scenario, lines=1, strict=True) == {outcome}
 
 
 @pytest.fixture
