@@ -8,11 +8,11 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Never, Self
 
 from device_thread import checks
 from device_thread.cancellation import CancellationManager, optional_manager
@@ -171,6 +171,7 @@ class ParallelDevice:
         timeout: float | None = None,
         cancellation: CancellationManager | None = None,
         step_id: int | None = None,
+        **misplaced: Never,
     ) -> Any:
         """Run `fn(*args, **kwargs)` on every device, and return its results as a tree of tensors.
 
@@ -181,7 +182,7 @@ class ParallelDevice:
         """
         __tracebackhide__ = True
         return self._runner.run(
-            self._request("execute", fn, args, kwargs, timeout, cancellation, step_id)
+            self._request("execute", fn, args, kwargs, timeout, cancellation, step_id, misplaced)
         )
 
     def collect(
@@ -193,11 +194,12 @@ class ParallelDevice:
         timeout: float | None = None,
         cancellation: CancellationManager | None = None,
         step_id: int | None = None,
+        **misplaced: Never,
     ) -> list[Any]:
         """As `execute`, but return a plain list of whatever each device returned."""
         __tracebackhide__ = True
         results: list[Any] = self._runner.run(
-            self._request("collect", fn, args, kwargs, timeout, cancellation, step_id)
+            self._request("collect", fn, args, kwargs, timeout, cancellation, step_id, misplaced)
         )
         return results
 
@@ -210,13 +212,16 @@ class ParallelDevice:
         timeout: float | None = None,
         cancellation: CancellationManager | None = None,
         step_id: int | None = None,
+        **misplaced: Never,
     ) -> None:
         """The first half of `execute`: start the step, and return at once. `join` is the second.
 
         While another thread's start is not joined, this one blocks.
         """
         self._runner.submit(
-            self._request("start_execute", fn, args, kwargs, timeout, cancellation, step_id)
+            self._request(
+                "start_execute", fn, args, kwargs, timeout, cancellation, step_id, misplaced
+            )
         )
 
     def join(self, timeout: float | None = None) -> Any:
@@ -236,6 +241,7 @@ class ParallelDevice:
         timeout: float | None = None,
         cancellation: CancellationManager | None = None,
         step_id: int | None = None,
+        **misplaced: Never,
     ) -> Future[Any]:
         """Queue the step of `execute`, and return its future.
 
@@ -247,7 +253,7 @@ class ParallelDevice:
         ParallelTensor({CPU:0: 1, CPU:1: 3}, shape=(), dtype=int64)
         """
         return self._runner.submit(
-            self._request("submit", fn, args, kwargs, timeout, cancellation, step_id)
+            self._request("submit", fn, args, kwargs, timeout, cancellation, step_id, misplaced)
         )
 
     def async_wait(self, timeout: float | None = None) -> None:
@@ -387,7 +393,14 @@ class ParallelDevice:
         timeout: float | None = None,
         cancellation: CancellationManager | None = None,
         step_id: int | None = None,
+        misplaced: Collection[str] = (),
     ) -> Request:
+        if misplaced:
+            name = next(iter(misplaced))
+            raise TypeError(
+                f"{call} has no option {name!r}: it takes kwargs, timeout, cancellation and "
+                f"step_id. To pass it on to fn, write kwargs={{{name!r}: ...}}."
+            )
         self._runner.require_open(call)
         self._runner.require_drivable(call)
         arguments = Arguments(self, fn, args, kwargs)

@@ -134,3 +134,9 @@ def test_device_calls_are_refused_on_the_host():
     for name in ["rank", "size", "device_name", "step_id", "check_cancelled", "rng", "barrier"]:
         with pytest.raises(pdev.FailedPreconditionError, match=f"{name} works only in device code"):
             getattr(pdev, name)()
+
+
+@pytest.mark.parametrize("call", ["execute", "collect", "start_execute", "submit"])
+def test_a_keyword_meant_for_the_function_is_refused_with_the_way_to_pass_it(make_device, call):
+    with pytest.raises(TypeError, match=rf"^{call} has no option 'lr'.*kwargs=\{{'lr': \.\.\.\}}"):
+        getattr(make_device(1), call)(lambda lr: lr, lr=3)
