@@ -90,7 +90,7 @@ def reduce(
         targets = arrays.shards(window.reshape(-1), 0, group.size)
     if isinstance(rule, reductions.Scan):
         totals = fold.prefixes(values)
-    elif receives and not (position > 1 and np.may_share_memory(targets[position], x)):
+    elif receives and not (position > 1 and arrays.may_alias(targets[position], x)):
         fold.into(targets[position], *reductions.weighted(values, orders.weights))
         totals = [targets[position]] * group.size
     else:

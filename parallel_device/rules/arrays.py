@@ -82,6 +82,17 @@ def slices(arrays: Sequence[Array]) -> Iterable[Sequence[Array]]:
     return [[array[piece] for array in flat] for piece in pieces + [slice(head)] * bool(head)]
 
 
+def owner(array: Array) -> Array | None:
+    """The array that allocated this one's memory. `None` for foreign memory, such as a file's."""
+    base = array if array.base is None else array.base
+    return base if isinstance(base, np.ndarray) and base.flags.owndata else None
+
+
+def may_alias(one: Array, other: Array) -> bool:
+    """As `np.may_share_memory`, which misses two maps of one file."""
+    return (owner(one) is None and owner(other) is None) or np.may_share_memory(one, other)
+
+
 def overlaps(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
     """The pairs of indices, lower first, of arrays that have an element in common."""
     # A sweep by address, since a tree may have too many leaves to try every pair.

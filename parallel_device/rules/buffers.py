@@ -57,8 +57,7 @@ def _may_overlap(written: list[_Use], read: list[_Use]) -> bool:
     """The quick test: False if each buffer lies in an allocation that nothing else here uses."""
     owners = []
     for array, _, _ in written + read:
-        owner = array if array.base is None else array.base
-        if not isinstance(owner, np.ndarray) or not owner.flags.owndata:
+        if (owner := arrays.owner(array)) is None:
             return True
         owners.append(id(owner))
     taken = set(owners[: len(written)])

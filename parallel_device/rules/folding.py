@@ -98,7 +98,7 @@ class Fold:
         """Add jobs that fold the values into every target. A target may be one of the values."""
         count = len(targets)
         # Only the first two values are sure to be read before the total is written.
-        direct = not any(np.may_share_memory(targets[0], value) for value in values[2:])
+        direct = not any(arrays.may_alias(targets[0], value) for value in values[2:])
         for piece in arrays.slices([*targets, *values]):
             jobs.append(
                 functools.partial(self._slice, piece[:count], piece[count:], weights, direct)

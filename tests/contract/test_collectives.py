@@ -264,6 +264,18 @@ def test_out_may_be_memory_that_a_sibling_passes_as_x(make_device, length, step,
     assert_same(make_device(3).collect(run), [xs[0] + xs[1] + xs[2]] * 3)
 
 
+@pytest.mark.parametrize("back", [0, 1], ids=["own", "sibling"])
+def test_out_may_be_a_second_memory_map_of_a_file_of_x(make_device, tmp_path, back):
+    def run():
+        x = np.load(tmp_path / f"{pdev.rank()}.npy", mmap_mode="r")
+        out = np.load(tmp_path / f"{(pdev.rank() - back) % 3}.npy", mmap_mode="r+")
+        return np.array(pdev.all_reduce(x, out=out))
+
+    for rank in range(3):
+        np.save(tmp_path / f"{rank}.npy", np.full(2 * LARGE, 10.0**rank))
+    assert_same(make_device(3).collect(run), [np.full(2 * LARGE, 111.0)] * 3)
+
+
 @SIZES
 @pytest.mark.needs("shared_memory")
 def test_devices_may_give_one_buffer_or_interleaved_parts_of_one(make_device, length):
