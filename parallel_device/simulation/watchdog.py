@@ -72,8 +72,8 @@ class Watchdog:
             return (
                 f"has been blocked outside the library for {blocked:.1f} real seconds. A simulator "
                 "runs one device at a time, so devices must wait for each other through "
-                "collectives and messages, and pause with pdev.sleep. For other waits, raise "
-                "Simulator(watchdog=...)."
+                "collectives and messages, and pause with pdev.sleep. For other waits, such as "
+                "for another ParallelDevice, raise Simulator(watchdog=...)."
             )
         # A long computation is no fault, unless it would pass the timeout on a real device too.
         if held >= max(self._limit, timeout):
