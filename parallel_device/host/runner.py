@@ -213,6 +213,9 @@ class Runner:
 
     def _start(self, future: StepFuture, call: str) -> None:
         """Take the one place for a step that awaits its join."""
+        unjoined = self._handshake.work
+        if unjoined and (starter := unjoined.step.enclosing) and starter.step.stopped:
+            self._finish(unjoined)  # its canceller may not have got round to it yet
         self._handshake.start(future, partial(starting.waiter_behind, call))
         if (starter := future.step.enclosing) is not None:
             # Device code that is cancelled before its join will never make it.

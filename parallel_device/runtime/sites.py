@@ -9,12 +9,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-import device_thread
+import device_thread.thread
 
 Site: TypeAlias = tuple[CodeType, int]
 """A function and a line. It keeps no frame alive, and so no data."""
 
 _GROUND = os.path.dirname(device_thread.__file__) + os.sep
+_BOTTOM = device_thread.thread.__file__  # below it on a worker's stack, nothing is the user's
 _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, _GROUND)
 _INSTALLED = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(np.__path__[0]) + os.sep)
 _MAX_FRAMES = 12
@@ -37,7 +38,7 @@ def caller(skip: int = 1) -> Site | None:
         code = frame.f_code
         if not code.co_filename.startswith(_OURS):
             return code, frame.f_lineno
-        if code.co_filename.startswith(_GROUND):
+        if code.co_filename == _BOTTOM:
             break
         frame = frame.f_back
     return None

@@ -1,5 +1,7 @@
 """Device code that drives another device, which its siblings drive too."""
 
+import concurrent.futures
+import re
 import threading
 
 import pytest
@@ -51,7 +53,7 @@ def test_a_collective_between_every_start_and_its_join_is_a_deadlock(make_device
     with pytest.raises(pdev.DeadlockError) as raised:
         make_device(2).execute(overlap)
     assert "CPU:0  waits for CPU:1 in all_reduce" in str(raised.value)
-    assert "CPU:1  waits for CPU:0 in start_execute" in str(raised.value)
+    assert re.search(r"CPU:1  waits for CPU:0 in start_execute.* in overlap", str(raised.value))
     assert "or use submit" in str(raised.value)
     inner.start_execute(lambda: 3)
     assert inner.unpack(inner.join()) == [3, 3]
@@ -138,3 +140,41 @@ def test_a_host_that_waits_behind_a_start_goes_on_when_the_starter_fails(
     inner.start_execute(lambda: 2)
     assert inner.unpack(inner.join()) == [2, 2]
     assert isinstance(failing.exception(), KeyError)
+
+
+def test_a_cancelled_step_has_given_up_its_start_before_the_canceller_returns(
+    make_device, inner, release
+):
+    def start_and_poll():
+        inner.start_execute(lambda: 1)
+        canceller.start()
+        while True:
+            pdev.check_cancelled()
+
+    def start_and_join():
+        inner.start_execute(lambda: 2)
+        return inner.unpack(inner.join())
+
+    outer, manager = make_device(1), pdev.CancellationManager()
+    # The callbacks of deeper descendants run first, so this one holds up those of the step.
+    child = pdev.CancellationManager(manager)
+    grandchild = pdev.CancellationManager(child)
+    great_grandchild = pdev.CancellationManager(grandchild)
+    great_grandchild.register(release.wait)
+    canceller = threading.Thread(target=manager.start_cancel)
+    with pytest.raises(pdev.CancelledError):
+        outer.execute(start_and_poll, cancellation=manager)
+    assert outer.collect(start_and_join) == [[2, 2]]
+
+
+def test_a_step_that_fails_as_its_last_device_returns_cancels_its_inner_step(make_device, inner):
+    def leave_unread():
+        futures.append(inner.submit(pdev.sleep, 1000))
+        pdev.send(1, 0)
+
+    futures = []
+    with pytest.raises(pdev.MismatchError, match="unread"):
+        make_device(1).execute(leave_unread)
+    assert concurrent.futures.wait(futures, 10).done
+    with pytest.raises(pdev.CancelledError):
+        futures[0].result()

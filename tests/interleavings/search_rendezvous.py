@@ -115,8 +115,10 @@ def test_members_that_wait_for_different_things_are_stopped(search, other, error
     search(scenario, locks=1, strict=True)
 
 
-@pytest.mark.parametrize(("between", "outcome"), [(list, (True, True)), (total, DeadlockError)])
-def test_a_start_waits_for_the_join_of_a_sibling(search, between, outcome):
+@pytest.mark.parametrize(
+    ("between", "locks", "outcome"), [(list, 2, (True, True)), (total, 1, DeadlockError)]
+)
+def test_a_start_waits_for_the_join_of_a_sibling(search, between, locks, outcome):
     def start_and_join(handshake):
         future = SimpleNamespace(step=SimpleNamespace(enclosing=this_thread.member))
         handshake.start(future, partial(starting.waiter_behind, "start_execute"))
@@ -128,7 +130,7 @@ def test_a_start_waits_for_the_join_of_a_sibling(search, between, outcome):
             inner = Handshake("the inner device")
             return attempt(lambda: (*device.collect(start_and_join, inner),), DeadlockError)
 
-    assert search(scenario, locks=1) | search(scenario, lines=1, strict=True) == {outcome}
+    assert search(scenario, locks=locks) | search(scenario, lines=1, strict=True) == {outcome}
 
 
 @pytest.fixture
