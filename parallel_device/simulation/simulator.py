@@ -8,14 +8,13 @@ from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.host.device import ParallelDevice
 from parallel_device.runtime.backend import Backend
-from parallel_device.runtime.member import this_thread
 from parallel_device.runtime.topology import Devices
 from parallel_device.simulation.backend import SimulatedBackend
 from parallel_device.simulation.cluster import Cluster
 from parallel_device.simulation.faults import Fault, Faults
 from parallel_device.simulation.report import Report, make_report
 from parallel_device.simulation.scheduler import Chronological
-from parallel_device.simulation.virtual_time import VirtualTime, World
+from parallel_device.simulation.virtual_time import World
 
 
 class Simulator(ParallelDevice):
@@ -85,13 +84,6 @@ class Simulator(ParallelDevice):
         """Where the virtual time has gone so far."""
         world = self._world
         return make_report(self._topology, world.now, world.accounts, world.faults.unfired())
-
-    def start_execute(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> None:
-        """As `ParallelDevice.start_execute`. For a simulated caller, the step finishes first."""
-        super().start_execute(fn, *args, **options)
-        member = this_thread.member
-        if member is not None and isinstance(member.step.pace, VirtualTime):
-            self._runner.settle("start_execute")  # or real time would order the two steps
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> Future[Any]:
         """As `ParallelDevice.submit`, but the future has finished when it is returned."""

@@ -288,12 +288,3 @@ def test_an_inner_step_is_one_cancellation_point_however_long_it_takes(drive, re
         pytest.raises(InjectedFault, match="in check_cancelled"),
     ):
         simulate(step, 1, faults=[Fail(0, call=1)])
-
-
-def test_an_inner_simulator_finishes_a_started_step_before_the_outer_one_goes_on():
-    def step():
-        inner.start_execute(pdev.work, 20)
-        return inner.now, inner.join()
-
-    with Simulator(2) as inner:
-        assert simulate(step, 1)[0] == [(20, None)]
