@@ -22,7 +22,7 @@ class Request:
 
     def perform(self) -> tuple[Any, BaseException | None]:
         """Run the step and settle it. Return its result and `None`, or `None` and its error."""
-        step = self.step
+        step, succeeded = self.step, False
         try:
             if not step.stopped:
                 step.assign(self.tasks())
@@ -35,8 +35,11 @@ class Request:
                 report.attach(error, step)
                 raise
             step.backend.commit(step)
+            succeeded = True
             return result, None
         finally:
+            if not succeeded:  # it may have failed only after its last device had returned
+                step.cancellation.start_cancel()
             step.dispose()
 
 

@@ -150,6 +150,7 @@ class Step:
             if not self.unfinished:
                 self.over = True
                 self.changed.open()
+                return
         if self.stopped:
             self.cancellation.start_cancel()
 

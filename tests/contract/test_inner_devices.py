@@ -1,6 +1,5 @@
 """Device code that drives another device, which its siblings drive too."""
 
-import concurrent.futures
 import re
 import threading
 
@@ -167,14 +166,58 @@ def test_a_cancelled_step_has_given_up_its_start_before_the_canceller_returns(
     assert outer.collect(start_and_join) == [[2, 2]]
 
 
-def test_a_step_that_fails_as_its_last_device_returns_cancels_its_inner_step(make_device, inner):
-    def leave_unread():
-        futures.append(inner.submit(pdev.sleep, 1000))
-        pdev.send(1, 0)
+LATE_FAILURES = pytest.mark.parametrize(
+    ("count", "fail"),
+    [(1, lambda: pdev.send(1, 0)), (2, lambda: pdev.rank() or None)],
+    ids=["unread message", "results that disagree"],
+)
+
+
+@LATE_FAILURES
+def test_a_step_that_fails_at_its_very_end_cancels_its_inner_step(
+    make_device, inner, release, count, fail
+):
+    def wait_and_check():
+        release.wait()
+        pdev.check_cancelled()
+
+    def submit_and_fail():
+        if pdev.rank() == 0:
+            futures.append(inner.submit(wait_and_check))
+        return fail()
 
     futures = []
-    with pytest.raises(pdev.MismatchError, match="unread"):
-        make_device(1).execute(leave_unread)
-    assert concurrent.futures.wait(futures, 10).done
+    with pytest.raises(pdev.MismatchError):
+        make_device(count).execute(submit_and_fail)
+    release.set()
     with pytest.raises(pdev.CancelledError):
         futures[0].result()
+
+
+@LATE_FAILURES
+def test_a_step_that_fails_at_its_very_end_gives_up_its_start(make_device, inner, count, fail):
+    def start_and_fail():
+        if pdev.rank() == 0:
+            inner.start_execute(lambda: 1)
+        return fail()
+
+    with pytest.raises(pdev.MismatchError):
+        make_device(count).execute(start_and_fail)
+    with pytest.raises(pdev.FailedPreconditionError, match="nothing to join"):
+        inner.join()
+
+
+def test_device_code_can_cancel_a_step_between_its_start_and_its_join(make_device):
+    def poll():
+        while True:
+            pdev.check_cancelled()
+
+    def start_and_cancel():
+        manager = pdev.CancellationManager()
+        inner.start_execute(poll, cancellation=manager)
+        manager.start_cancel()
+        with pytest.raises(pdev.CancelledError):
+            inner.join()
+
+    inner = make_device(2)
+    make_device(1).execute(start_and_cancel)
