@@ -132,6 +132,7 @@ class StepFuture(Future[Any], PerDevice):
         seconds = math.inf if timeout is None else timeout
         if not self.done() and not self.runner.wait_until(self.done, "Future.result", seconds):
             raise DeadlineExceededError(f"{self.step.title} has not finished after {timeout:g} s")
+        waiting.unwind_if_stopped("Future.result")  # our own stop may be what ended the step
 
     def _claim(self) -> bool:
         """Return True once, if the step may run."""

@@ -138,6 +138,7 @@ class Runner:
                 f"{len(self.ledger.unfinished())} submitted step(s) are unfinished after "
                 f"{seconds:g} s. They go on, and async_wait can be called again."
             )
+        waiting.unwind_if_stopped("async_wait")  # our own stop may be what ended the steps
         deliver([None, self.ledger.take_best(closing=False)])
 
     def close(self, because: BaseException | None = None) -> None:

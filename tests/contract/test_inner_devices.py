@@ -221,3 +221,35 @@ def test_device_code_can_cancel_a_step_between_its_start_and_its_join(make_devic
 
     inner = make_device(2)
     make_device(1).execute(start_and_cancel)
+
+
+@pytest.mark.needs("real_time")
+@pytest.mark.parametrize(
+    "drive",
+    [
+        lambda inner, *work: inner.submit(*work).result(),
+        lambda inner, *work: inner.submit(*work).exception(),
+        lambda inner, *work: (inner.submit(*work), inner.async_wait()),
+        lambda inner, *work: (inner.start_execute(*work), inner.join()),
+        lambda inner, *work: (inner.submit(*work), inner.execute(*work)),
+    ],
+    ids=["result", "exception", "async_wait", "join", "queued"],
+)
+def test_a_waiter_that_wakes_after_its_inner_step_has_ended_counts_as_cancelled(
+    make_device, inner, monkeypatch, drive
+):
+    def oversleep(gate, call, seconds):
+        asleep.set()
+        gate.wait()  # which the inner step opens, but not the outer one's stop
+
+    def step():
+        if pdev.rank() == 0:
+            return drive(inner, pdev.sleep, 1000)
+        asleep.wait()
+        raise KeyError
+
+    asleep = threading.Event()
+    monkeypatch.setattr(waiting, "block", oversleep)
+    with pytest.raises(KeyError) as raised:
+        make_device(2).execute(step)
+    assert [outcome.state for outcome in pdev.outcomes(raised.value)] == ["cancelled", "failed"]
