@@ -101,7 +101,7 @@ class Output(ChunkResults):
                     "Nothing is cast or broadcast to fit: return one dtype and trailing shape."
                 )
             # It may be a view of an input that an earlier output is about to overwrite.
-            if any(np.may_share_memory(leaf, earlier) for earlier in buffers[:index]):
+            if any(arrays.may_alias(leaf, earlier) for earlier in buffers[:index]):
                 leaves[index] = leaf.copy()
         for leaf, buffer in zip(leaves, buffers, strict=True):
             buffer[rows.start : rows.stop] = leaf

@@ -246,6 +246,15 @@ def test_an_abandoned_chunk_does_not_write_to_out(make_device, release):
     assert out.tolist() == [0, 0]
 
 
+def test_an_output_may_be_a_second_memory_map_of_an_input_that_fn_returns(make_device, tmp_path):
+    x = np.arange(1.0, 7.0)
+    np.save(tmp_path / "x.npy", x)
+    source, target = (np.load(tmp_path / "x.npy", mmap_mode=mode) for mode in ("r", "r+"))
+    old = np.empty_like(x)
+    make_device(2).map(lambda rows: (-rows, rows), source, out=(target, old))
+    assert_same([np.array(target), old], [-x, x])
+
+
 @shared
 def test_memory_maps_take_only_a_few_chunks_of_memory(make_device, tmp_path):
     source, target = (
