@@ -14,7 +14,6 @@ PRELUDE = """
 import os, signal, sys, threading, time
 import parallel_device as pdev
 
-
 def stuck():
     threading.Event().wait()
 

@@ -155,7 +155,6 @@ def test_ctrl_c_gives_status_130_even_with_a_stuck_device(write, tmp_path):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
     ) as process:
         try:
             assert process.stdout.readline() == "running\n"
