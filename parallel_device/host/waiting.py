@@ -40,7 +40,7 @@ def cancellation_point(call: str) -> None:
 def unwind_if_stopped(call: str) -> None:
     """As `cancellation_point`, where real time decides how often the caller comes by."""
     member = this_thread.member
-    if member is not None and (member.step.stopped or member.step.cancellation.is_cancelled):
+    if member is not None and member.step.must_unwind:
         with Call(call):
             raise Cancelled
 

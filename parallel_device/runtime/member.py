@@ -242,7 +242,7 @@ class Call:
         """The cancellation point. It comes after the checks, so that bad arguments are reported."""
         step = self.member.step
         step.pace.on_checkpoint(self, leaves)
-        if step.stopped or step.cancellation.is_cancelled:  # the canceller may be on its way
+        if step.must_unwind:
             raise Cancelled
 
     def __str__(self) -> str:

@@ -108,6 +108,11 @@ class Step:
         """What messages call this step."""
         return "the step" if self.id is None else f"step {self.id}"
 
+    @property
+    def must_unwind(self) -> bool:
+        """Whether it is stopped, or is cancelled and the canceller is on its way to stop it."""
+        return self.stopped or self.cancellation.is_cancelled
+
     def assign(self, tasks: Sequence[Task]) -> None:
         """Give each device its task."""
         self.members = [Member(self, rank, task) for rank, task in enumerate(tasks)]
