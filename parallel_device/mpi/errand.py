@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import itertools
 import math
-import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -23,7 +22,7 @@ from parallel_device.mpi.portable import CallRecord, Failure
 from parallel_device.rules import arrays, trees
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.rule import QUIET, Offer
-from parallel_device.runtime import sites
+from parallel_device.runtime import frames, sites
 from parallel_device.runtime.mailbox import Message, Tag
 from parallel_device.runtime.member import Call, Member
 from parallel_device.runtime.step import Setting, Step
@@ -101,7 +100,7 @@ class Errand:
 
     def stop(self) -> None:
         """Cancel the member, and first tell the host where it is."""
-        frame = sys._current_frames().get(self.member.thread_id or 0)
+        frame = frames.innermost().get(self.member.thread_id or 0)
         self._say("stack", tuple(map(portable.site, sites.stack(frame))))
         self._told_to_stop = True
         self.step.stop()

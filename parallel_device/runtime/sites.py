@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 import device_thread.thread
+from parallel_device.runtime import frames
 
 Site: TypeAlias = tuple[CodeType, int]
 """A function and a line. It keeps no frame alive, and so no data."""
@@ -52,13 +53,10 @@ def warning_level() -> int:
 
 def stack(frame: FrameType | None) -> tuple[Site, ...]:
     """The user's part of a worker thread's stack, outermost first."""
-    frames = []
-    while frame is not None:
-        frames.append((frame.f_code, frame.f_lineno or 0))
-        frame = frame.f_back
-    while frames and not frames.pop()[0].co_filename.startswith(_GROUND):
+    found = [(each.f_code, line) for each, line in frames.walk(frame)]
+    while found and not found.pop()[0].co_filename.startswith(_GROUND):
         pass  # the standard library's start of the thread
-    return _users(reversed(frames))
+    return _users(reversed(found))
 
 
 def raised_at(error: BaseException) -> Site | None:
@@ -86,8 +84,8 @@ def show(site: Site | None) -> str:
 
 def show_stack(sites: tuple[Site, ...]) -> str:
     """The innermost frames of a stack, as a traceback prints them."""
-    frames = [(code.co_filename, line, code.co_name, None) for code, line in sites[-_MAX_FRAMES:]]
-    return "".join(traceback.StackSummary.from_list(frames).format()).rstrip()
+    rows = [(code.co_filename, line, code.co_name, None) for code, line in sites[-_MAX_FRAMES:]]
+    return "".join(traceback.StackSummary.from_list(rows).format()).rstrip()
 
 
 def _users(sites: Iterable[Site]) -> tuple[Site, ...]:

@@ -15,7 +15,7 @@ from device_thread.cancellation import CancellationManager
 from device_thread.errors import Cancelled, DeadlineExceededError, Precedence, precedence
 from device_thread.gate import Gate
 from device_thread.thread import SHORT_GRACE
-from parallel_device.runtime import diagnosis, sites, trace
+from parallel_device.runtime import diagnosis, frames, sites, trace
 from parallel_device.runtime.backend import Backend, Relay
 from parallel_device.runtime.member import Member, Task
 from parallel_device.runtime.pace import REAL_TIME, Pace
@@ -247,11 +247,11 @@ class Step:
 
     def _note_stacks(self) -> list[int]:
         """Record where the running members are, and return their ranks."""
-        frames = sys._current_frames()
-        # This frame is among them, and would make a cycle with its own variable.
-        frames[threading.get_ident()] = sys._getframe(1)
+        running = frames.innermost()
+        # Our own entry leads back to this frame, and would make a cycle with its variable.
+        running[threading.get_ident()] = sys._getframe(1)
         with self.lock:
             late = [m for m in self.members if not m.finished and m.rank not in self.blocked]
             for member in late:
-                member.stack = sites.stack(frames.get(member.thread_id or 0))
+                member.stack = sites.stack(running.get(member.thread_id or 0))
         return [member.rank for member in late]

@@ -1,13 +1,12 @@
 """What notices, in real time, a simulated device that does not give up its turn."""
 
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from functools import partial
 
 from device_thread.thread import SHORT_GRACE
+from parallel_device.runtime import frames
 from parallel_device.runtime.step import Step
 from parallel_device.simulation.turns import Seat, Turns
 
@@ -99,8 +98,6 @@ def _sheltered(action: Callable[[], None]) -> None:
 
 
 def _is_being_debugged(seat: Seat) -> bool:
-    frame = sys._current_frames().get(seat.member.thread_id or 0)
-    if frame is None:  # `walk_stack` would take this frame instead, and make a cycle with it
-        return False
-    modules = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame))
+    frame = frames.innermost().get(seat.member.thread_id or 0)
+    modules = (each.f_globals.get("__name__") for each, _ in frames.walk(frame))
     return any(str(name).partition(".")[0] in _DEBUGGERS for name in modules)

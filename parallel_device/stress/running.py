@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 
 from device_thread import DeviceThread
 from device_thread.errors import Cancelled, DeadlineExceededError
-from parallel_device.runtime import blas, report, sites
+from parallel_device.runtime import blas, frames, report, sites
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Controller, Shape
 from parallel_device.stress.device import Observations, StressDevice
@@ -97,16 +97,16 @@ class Lab:
         if step is not None and turns is not None and (seat := turns.holder) is not None:
             threads[step.topology.labels[seat.member.rank]] = seat.member.thread_id
         for name, ident in threads.items():
-            if stack := sites.stack(sys._current_frames().get(ident)):
+            if stack := sites.stack(frames.innermost().get(ident)):
                 report.add_note(why, f"Stack of {name}:\n{sites.show_stack(stack)}")
         if step is not None:
             step.interrupt(Cancelled())
         assert host is not None
         host.close(_UNWIND_SECONDS)
         # A loop that never calls the library would hold the GIL through every later run.
-        frames = sys._current_frames()
+        running = frames.innermost()
         for ident in threads.values():
-            if sites.stack(frames.get(ident)):
+            if sites.stack(running.get(ident)):
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(ident), ctypes.py_object(Cancelled)
                 )

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import itertools
 import random
-import sys
 import threading
 import time
 import tracemalloc
@@ -19,7 +18,7 @@ from device_thread.errors import (
     MismatchError,
 )
 from parallel_device import ParallelDevice, all_reduce
-from parallel_device.runtime import report, sites, tracebacks
+from parallel_device.runtime import frames, report, sites, tracebacks
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import Call, Member
 from parallel_device.runtime.pace import Pace
@@ -280,8 +279,8 @@ def _tracing_memory() -> Iterator[None]:
 
 def _hang_error(seconds: float) -> DeadlineExceededError:
     error = DeadlineExceededError(f"the run took more than max_seconds={seconds:g} real seconds")
-    frames = sys._current_frames()
-    stacks = {sites.stack(frames.get(t.ident or 0)): t.name for t in threading.enumerate()}
+    running = frames.innermost()
+    stacks = {sites.stack(running.get(t.ident or 0)): t.name for t in threading.enumerate()}
     for stack, name in stacks.items():
         if stack:
             report.add_note(error, f"Stack of {name}:\n{sites.show_stack(stack)}")
