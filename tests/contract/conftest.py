@@ -1,4 +1,4 @@
-"""The contract suite runs on every backend.
+"""The contract suite runs on every backend, and uses public names alone.
 
 A test that relies on something that not every backend has says so with `@pytest.mark.needs(...)`:
 
@@ -13,9 +13,8 @@ import contextlib
 import pytest
 
 import parallel_device as pdev
-from parallel_device.mpi.proxy import HostPace
 from parallel_device.simulation import Simulator
-from tests.contract.recycled_mpi import RecycledMpiDevice
+from tests.mpi.recycled import RecycledMpiDevice, lower_message_limit
 
 BACKENDS = {
     "threads": (pdev.ParallelDevice, {"shared_memory", "real_time", "many_devices"}),
@@ -35,10 +34,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def message_limit(backend, monkeypatch):
     """How many messages a sender may have in flight. Fewer where each takes a round trip."""
-    if backend is not RecycledMpiDevice:
-        return 10_000
-    monkeypatch.setattr(HostPace, "buffer_messages", 200)
-    return 200
+    return lower_message_limit(monkeypatch) if backend is RecycledMpiDevice else 10_000
 
 
 @pytest.fixture

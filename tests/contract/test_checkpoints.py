@@ -82,9 +82,7 @@ def test_like_matches_fields_by_name(make_device, tmp_path):
         device.load(tmp_path, like=[collections.namedtuple("Other", "x y")(0, 0)])
 
 
-@pytest.mark.parametrize("block_bytes", [8, 40, 1 << 20])
-def test_another_mesh_gets_what_split_would_give(make_device, tmp_path, monkeypatch, block_bytes):
-    monkeypatch.setattr("parallel_device.host.checkpoint.shards.BLOCK_BYTES", block_bytes)
+def test_another_mesh_gets_what_split_would_give(make_device, tmp_path):
     x = np.arange(42).reshape(2, 7, 3)
     ways = {
         Replicated(): lambda d: d.replicate(x),

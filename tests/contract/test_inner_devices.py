@@ -6,7 +6,6 @@ import threading
 import pytest
 
 import parallel_device as pdev
-from parallel_device.host import waiting
 
 pytestmark = pytest.mark.needs("shared_memory")
 
@@ -118,29 +117,6 @@ def test_a_failure_between_a_start_and_its_join_leaves_the_inner_device_usable(m
     assert outer.collect(start_and_join) == [2, 2]
 
 
-@pytest.mark.needs("real_time")
-def test_a_host_that_waits_behind_a_start_goes_on_when_the_starter_fails(
-    make_device, inner, monkeypatch
-):
-    def start_and_fail():
-        inner.start_execute(lambda: 1)
-        started.set()
-        host_waits.wait()
-        raise KeyError
-
-    def announce(gate, call, *args):
-        host_waits.set()
-        block(gate, call, *args)
-
-    started, host_waits, block = threading.Event(), threading.Event(), waiting.block
-    failing = make_device(1).submit(start_and_fail)
-    started.wait()
-    monkeypatch.setattr(waiting, "block", announce)
-    inner.start_execute(lambda: 2)
-    assert inner.unpack(inner.join()) == [2, 2]
-    assert isinstance(failing.exception(), KeyError)
-
-
 def test_a_cancelled_step_has_given_up_its_start_before_the_canceller_returns(
     make_device, inner, release
 ):
@@ -221,35 +197,3 @@ def test_device_code_can_cancel_a_step_between_its_start_and_its_join(make_devic
 
     inner = make_device(2)
     make_device(1).execute(start_and_cancel)
-
-
-@pytest.mark.needs("real_time")
-@pytest.mark.parametrize(
-    "drive",
-    [
-        lambda inner, *work: inner.submit(*work).result(),
-        lambda inner, *work: inner.submit(*work).exception(),
-        lambda inner, *work: (inner.submit(*work), inner.async_wait()),
-        lambda inner, *work: (inner.start_execute(*work), inner.join()),
-        lambda inner, *work: (inner.submit(*work), inner.execute(*work)),
-    ],
-    ids=["result", "exception", "async_wait", "join", "queued"],
-)
-def test_a_waiter_that_wakes_after_its_inner_step_has_ended_counts_as_cancelled(
-    make_device, inner, monkeypatch, drive
-):
-    def oversleep(gate, call, seconds):
-        asleep.set()
-        gate.wait()  # which the inner step opens, but not the outer one's stop
-
-    def step():
-        if pdev.rank() == 0:
-            return drive(inner, pdev.sleep, 1000)
-        asleep.wait()
-        raise KeyError
-
-    asleep = threading.Event()
-    monkeypatch.setattr(waiting, "block", oversleep)
-    with pytest.raises(KeyError) as raised:
-        make_device(2).execute(step)
-    assert [outcome.state for outcome in pdev.outcomes(raised.value)] == ["cancelled", "failed"]

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from parallel_device.runtime import trace
 
 
 @pytest.fixture
@@ -132,20 +131,6 @@ def test_a_failing_block_does_not_wait_and_shows_what_still_runs(make_device, fi
         raise KeyError
     release.set()
     assert story(file) == [("train", "running"), ("slow", "running")]
-
-
-def test_a_recording_keeps_the_latest_events_and_cuts_long_names(make_device, file, monkeypatch):
-    def train():
-        for number in range(100):
-            with pdev.span(str(number).ljust(1000)):
-                pass
-
-    monkeypatch.setattr(trace, "MAX_EVENTS", 3)
-    device = make_device(1)
-    with device.trace(file):
-        device.execute(train)
-    assert [e["name"] for e in slices(file)] == ["train", "98".ljust(200), "99".ljust(200)]
-    assert json.loads(file.read_text())["otherData"] == {"dropped": 98}
 
 
 def test_nested_traces_each_get_their_own_steps(make_device, file, tmp_path):

@@ -4,18 +4,9 @@ import inspect
 
 import pytest
 
-from device_thread import cancellation, gate, handshake, thread
-from parallel_device.host import sequence, starting, waiting
-from parallel_device.runtime import mailbox, member, pace, rendezvous, step, threads
-from tests.interleavings import primitives
+from tests.interleavings import modules, primitives
 from tests.interleavings.explorer import explore
 from tests.interleavings.schedule import Bounds
-
-WATCHED = (
-    *(cancellation, gate, handshake, thread),
-    *(mailbox, member, pace, rendezvous, step, threads),
-    *(sequence, starting, waiting),
-)
 
 _tally = []
 
@@ -30,7 +21,8 @@ def search(request, monkeypatch, record_property):
     """`search(scenario, locks=2, lines=1)` returns the set of what the scenario returned.
 
     It searches twice: with up to `locks` preemptions at uses of locks, queues and threads, and
-    with up to `lines` preemptions at those and at any line of the scenario's file or `WATCHED`.
+    with up to `lines` preemptions at those and at any line of the scenario's file, or of a
+    module in which threads meet.
     `strict` makes long scenarios affordable: see `Bounds`.
     """
     primitives.install(monkeypatch)
@@ -43,7 +35,7 @@ def search(request, monkeypatch, record_property):
         return set(outcomes)
 
     def search(scenario, *, locks=None, lines=None, strict=False):
-        files = frozenset(map(inspect.getfile, [scenario, *WATCHED]))
+        files = frozenset(map(inspect.getfile, [scenario, *modules.where_threads_meet()]))
         seen = set()
         strict = strict and not lenient
         if locks is not None:

@@ -2,12 +2,12 @@
 
 import _thread
 import queue
-import sys
 import threading
 import time
 from collections import deque
 from types import SimpleNamespace
 
+from tests.interleavings import modules
 from tests.interleavings.schedule import Thread
 
 
@@ -101,8 +101,7 @@ def install(monkeypatch):
     for module in _thread, queue, threading, time:
         names = {name: swaps.get(id(value), value) for name, value in vars(module).items()}
         swaps[id(module)] = SimpleNamespace(**names)
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("device_thread", "parallel_device.runtime", "parallel_device.host")):
-            for key, value in list(vars(module).items()):
-                if id(value) in swaps:
-                    monkeypatch.setattr(module, key, swaps[id(value)])
+    for module in modules.of_the_library():
+        for key, value in list(vars(module).items()):
+            if id(value) in swaps:
+                monkeypatch.setattr(module, key, swaps[id(value)])

@@ -1,7 +1,7 @@
 """Real MPI ranks for the contract suite, kept from test to test: a job takes a second to start.
 
 The devices also keep the names that they have on threads, so that messages read the same. Starting,
-closing and the real names are tested in `tests/mpi/`.
+closing and the real names are tested beside this file.
 """
 
 import atexit
@@ -11,6 +11,7 @@ from unittest import mock
 from parallel_device import ParallelDevice
 from parallel_device.mpi import MpiDevice, backend
 from parallel_device.mpi.job import Job
+from parallel_device.mpi.proxy import HostPace
 
 _idle = []
 
@@ -42,6 +43,11 @@ class RecycledMpiDevice(MpiDevice):
     def _open_backend(self, *options):
         with mock.patch.object(backend, "Job", _RecycledJob.take):
             return super()._open_backend(*options)
+
+
+def lower_message_limit(monkeypatch):
+    monkeypatch.setattr(HostPace, "buffer_messages", 200)
+    return 200
 
 
 @atexit.register

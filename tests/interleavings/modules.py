@@ -1,0 +1,22 @@
+"""Finding the library's modules, so that a new or moved one cannot drop out of the search."""
+
+import functools
+import inspect
+import re
+import sys
+
+import parallel_device  # noqa: F401 (it loads all that a step on real threads runs)
+
+# A module in which threads meet has a lock, a queue or a gate, or else parks and wakes devices.
+_MEETING = re.compile(r"\b(?:R?Lock|SimpleQueue|Gate|step\.lock)\b")
+
+
+@functools.cache
+def of_the_library():
+    packages = ("device_thread", "parallel_device")
+    return [module for name, module in sys.modules.items() if name.split(".")[0] in packages]
+
+
+@functools.cache
+def where_threads_meet():
+    return [module for module in of_the_library() if _MEETING.search(inspect.getsource(module))]
