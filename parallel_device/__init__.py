@@ -25,9 +25,9 @@ from device_thread import (
 from device_thread.log import disable as _disable_logs
 from parallel_device.host.checkpoint.layout import Replicated, Split
 from parallel_device.host.device import ParallelDevice
-from parallel_device.host.tensor import ParallelTensor
-from parallel_device.host.variable import Variable
-from parallel_device.runtime.report import Outcome, outcomes
+from parallel_device.host.tensors.tensor import ParallelTensor
+from parallel_device.host.tensors.variable import Variable
+from parallel_device.runtime.failures.outcomes import Outcome, outcomes
 from parallel_device.spmd.collectives import (
     all_gather,
     all_reduce,

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import parallel_device as pdev
-from parallel_device.runtime import sites
+from parallel_device.runtime.failures import stacks
 from parallel_device.simulation import Simulator
 
 
@@ -38,7 +38,7 @@ def interrupt_at(number, call):
         # Python swallows what a weak reference's callback or a dropped generator raises.
         code = frame.f_code
         is_swallowed = code.co_name in ("<lambda>", "<genexpr>")
-        return on_line if sites.is_ours(code.co_filename) and not is_swallowed else None
+        return on_line if stacks.is_ours(code.co_filename) and not is_swallowed else None
 
     before = sys.gettrace()
     try:

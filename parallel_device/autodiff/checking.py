@@ -14,8 +14,8 @@ from parallel_device.autodiff import gradients, sharing
 from parallel_device.autodiff.gradients import Argnum
 from parallel_device.host.device import ParallelDevice
 from parallel_device.rules import trees
+from parallel_device.rules.leaves import Array, local
 from parallel_device.rules.mesh import Over
-from parallel_device.rules.trees import Array
 from parallel_device.runtime.member import current_member
 from parallel_device.spmd.collectives import all_gather, all_reduce
 
@@ -120,7 +120,7 @@ class _Copies:
 
     def _follow(self, w: Any, over: Over) -> Any:
         leaves, structure = trees.flatten(w)
-        now = [np.array(trees.local(getval(leaf))) for leaf in leaves]
+        now = [np.array(local(getval(leaf))) for leaf in leaves]
         if self._calls == len(self._resting):
             self._resting.append(now)
         own = list(map(_change, now, self._resting[self._calls]))

@@ -11,7 +11,8 @@ from device_thread.errors import InvalidArgumentError
 from parallel_device.autodiff.recorder import Recorder
 from parallel_device.autodiff.tape import Tape, blank, cast
 from parallel_device.rules import trees
-from parallel_device.rules.trees import Leaf, Structure
+from parallel_device.rules.leaves import NUMBERS, Leaf, describe, local
+from parallel_device.rules.trees import Structure
 from parallel_device.runtime.member import current_member
 
 Argnum: TypeAlias = int | tuple[int, ...]
@@ -40,7 +41,7 @@ def value_and_grad(fn: Callable[..., Any], argnum: Argnum = 0) -> Callable[..., 
         value, pullback = _trace("grad", fn, args, kwargs, numbers)
         plain = getval(value)
         if not _is_of_kind(plain, "iuf") or np.ndim(plain):
-            got = trees.describe(plain) if _is_of_kind(plain, "biufc") else checks.shown(plain)
+            got = describe(plain) if _is_of_kind(plain, "biufc") else checks.shown(plain)
             raise InvalidArgumentError(
                 f"grad needs a function that returns one real number, not {got}. "
                 "Sum the result, or use vjp."
@@ -115,7 +116,7 @@ def differentiable_leaves(
     for index, leaf in enumerate(plain):
         if not _is_of_kind(leaf, "fc"):
             raise InvalidArgumentError(
-                f"{trees.path('args', structure, index)} is {trees.describe(leaf)}, which has no "
+                f"{trees.path('args', structure, index)} is {describe(leaf)}, which has no "
                 "gradient. Convert it to float, or pass it in an argument of its own."
             )
     return [box if isbox(box) else leaf for box, leaf in zip(given, plain, strict=True)], structure
@@ -137,20 +138,20 @@ def _checked_cotangent(cotangent: Any, outputs: list[Leaf], expected: Structure)
         )
     for index, output in enumerate(outputs):
         if isbox(output):
-            leaf = leaves[index] if isbox(leaves[index]) else trees.local(leaves[index])
+            leaf = leaves[index] if isbox(leaves[index]) else local(leaves[index])
             plain, like = getval(leaf), blank(output)
             kinds = "biufc" if np.iscomplexobj(like) else "biuf"
             if not _is_of_kind(plain, kinds) or np.shape(plain) != np.shape(like):
                 raise InvalidArgumentError(
                     f"{trees.path('cotangent', structure, index)} must be like the value, "
-                    f"{trees.describe(like)}, not {checks.shown(plain)}"
+                    f"{describe(like)}, not {checks.shown(plain)}"
                 )
             leaves[index] = cast(leaf, like)
     return leaves
 
 
 def _is_of_kind(leaf: Any, kinds: str) -> bool:
-    is_data = type(leaf) in trees.NUMBERS or isinstance(leaf, np.ndarray | np.generic)
+    is_data = type(leaf) in NUMBERS or isinstance(leaf, np.ndarray | np.generic)
     return is_data and np.asarray(leaf).dtype.kind in kinds
 
 

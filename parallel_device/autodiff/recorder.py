@@ -12,9 +12,10 @@ from parallel_device.autodiff.tape import CONSTANT, Tape, blank
 from parallel_device.autodiff.transposes import Forward, backward_of
 from parallel_device.rules import trees
 from parallel_device.rules.assertions import AssertReplicated
+from parallel_device.rules.leaves import Leaf
 from parallel_device.rules.reductions import ALL_REDUCE
 from parallel_device.rules.rule import Offer, Rule, spell
-from parallel_device.rules.trees import Leaf, Structure
+from parallel_device.rules.trees import Structure
 from parallel_device.spmd.group_call import GroupCall
 
 _NO_OUT = "all_reduce cannot write to out= while x is being differentiated. Pass no out."

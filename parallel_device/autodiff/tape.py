@@ -16,7 +16,7 @@ from autograd.core import VJPNode, backward_pass
 from autograd.extend import defvjp, primitive
 from autograd.tracer import getval, isbox
 
-from parallel_device.rules.trees import NUMBERS, Leaf, PerDevice, UnfitLeafError
+from parallel_device.rules.leaves import NUMBERS, Leaf, PerDevice, UnfitLeafError
 
 Transpose: TypeAlias = Callable[[list[Leaf]], Sequence[Leaf]]
 """From the cotangents of some results to those of their inputs."""

@@ -13,12 +13,12 @@ import numpy as np
 
 from parallel_device.autodiff.tape import add_rows
 from parallel_device.rules import arrays
+from parallel_device.rules.leaves import Leaf
 from parallel_device.rules.mesh import Over
 from parallel_device.rules.movements import AllGather, AllToAll, Permute, Shift
 from parallel_device.rules.reductions import ALL_REDUCE, ReduceScatter
 from parallel_device.rules.rule import Rule
-from parallel_device.rules.trees import Leaf
-from parallel_device.runtime.sites import Site
+from parallel_device.runtime.failures.stacks import Site
 from parallel_device.spmd.group_call import GroupCall
 
 SUM = ALL_REDUCE["sum"]

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from device_thread import InvalidArgumentError, checks
 from parallel_device.cli.failures import UsageError
-from parallel_device.runtime.topology import available_cores
-from parallel_device.simulation import Cluster, measuring, nccl_log
-from parallel_device.simulation.units import show_bytes, show_seconds
+from parallel_device.rules.topology import available_cores
+from parallel_device.simulation import Cluster
+from parallel_device.simulation.cluster import measuring, nccl_log
+from parallel_device.simulation.cluster.units import show_bytes, show_seconds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,10 +22,9 @@ from types import FrameType
 from parallel_device import DeadlineExceededError, outcomes
 from parallel_device.cli import failures
 from parallel_device.cli.failures import Status
-from parallel_device.runtime import frames, sites, tracebacks
+from parallel_device.runtime.failures import stacks
 
 _STAGE_SECONDS = 2.0
-_MAX_STACKS = 8
 
 
 @contextlib.contextmanager
@@ -112,20 +111,10 @@ class _Watchdog:
             os._exit(Status.FAILED)
 
     def _note_stacks(self) -> None:
-        running = frames.innermost()
-        main = running.get(threading.main_thread().ident or 0)
-        host = traceback.StackSummary.extract(frames.walk(main))
+        main = stacks.innermost().get(threading.main_thread().ident or 0)
+        host = traceback.StackSummary.extract(stacks.walk(main))
         host.reverse()
-        while any(sites.is_ours(f.filename) for f in host) and not sites.is_ours(host[0].filename):
-            del host[0]  # whatever launched the command
-        self._host_stack = tracebacks.users_frames(host)
-
-        alike: dict[tuple[sites.Site, ...], list[str]] = {}
-        for thread in threading.enumerate():
-            if stack := sites.stack(running.get(thread.ident or 0)):
-                alike.setdefault(stack, []).append(thread.name)
-        for stack, names in list(alike.items())[:_MAX_STACKS]:
-            who = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-            self._device_stacks.append(
-                f"Stack of {who} (most recent call last):\n{sites.show_stack(stack)}"
-            )
+        ours = (index for index, frame in enumerate(host) if stacks.is_ours(frame.filename))
+        del host[: next(ours, 0)]  # whatever launched the command
+        self._host_stack = stacks.users_frames(host)
+        self._device_stacks = stacks.by_thread_name()

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from enum import IntEnum
 
-from parallel_device.runtime import tracebacks
+from parallel_device.runtime.failures import stacks
 
 
 class Status(IntEnum):
@@ -23,7 +23,7 @@ class UsageError(Exception):
 def show(error: BaseException, *, internals: bool = False) -> None:
     """Print `error` with its traceback, after what the program has printed."""
     flush_output()
-    print(tracebacks.text(error, internals=internals), file=sys.stderr, flush=True)
+    print(stacks.error_text(error, internals=internals), file=sys.stderr, flush=True)
 
 
 def flush_output() -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from parallel_device.cli.failures import UsageError
 from parallel_device.cli.findings import Findings, Found
-from parallel_device.runtime import tracebacks
+from parallel_device.runtime.failures import stacks
 
 _BEAT = 0.1  # seconds between a job's reports
 _LAST_WORD = 2.0  # seconds for its last report after Ctrl-C
@@ -152,7 +152,7 @@ def _serve(prepare: Prepare, parent: Connection) -> None:
                     tell(False)
                 tell(True)
         except Exception as error:
-            tell(True, JobError(tracebacks.text(error, internals=True)))
+            tell(True, JobError(stacks.error_text(error, internals=True)))
         finally:
             os._exit(0)
 
@@ -165,5 +165,5 @@ def _serve(prepare: Prepare, parent: Connection) -> None:
     except UsageError as error:
         tell(True, error)
     except BaseException as error:
-        tell(True, JobError(tracebacks.text(error, internals=search is not None)))
+        tell(True, JobError(stacks.error_text(error, internals=search is not None)))
     os._exit(0)  # threads of the program's may never end

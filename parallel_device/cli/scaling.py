@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parallel_device.simulation import report
-from parallel_device.simulation.units import show_seconds
+from parallel_device.simulation.cluster.units import show_seconds
 
 _COLOURS = {"compute": "var(--compute)", "transfer": "var(--call)", "wait": "var(--wait)"}
 _ROW, _BAR, _FIGURE, _LETTER = 24, 320, 150, 8  # pixels
@@ -56,7 +56,7 @@ def table(rows: Sequence[Row]) -> str:
 
 def add_chart(page: Path, rows: Sequence[Row]) -> None:
     """Put the chart into the last run's trace page."""
-    from parallel_device.runtime.trace_page import Section, with_section  # seldom needed
+    from parallel_device.runtime.tracing.page import Section, with_section  # seldom needed
 
     section = Section(f"Scaling (the timeline shows --devices {_label(rows[-1])})", _chart(rows))
     page.write_text(with_section(page.read_text("utf-8"), section), "utf-8")

@@ -12,8 +12,8 @@ from device_thread import log
 from device_thread.errors import InvalidArgumentError, brief
 from parallel_device.cli import failures, fault_flags, processes, programs, scaling, values
 from parallel_device.cli.failures import Status, UsageError
-from parallel_device.runtime import trace_files
-from parallel_device.runtime.topology import Devices, Topology
+from parallel_device.rules.topology import Devices, Topology
+from parallel_device.runtime.tracing import files
 from parallel_device.simulation import Cluster, Simulator
 from parallel_device.simulation.faults import Faults
 
@@ -69,7 +69,7 @@ def perform(options: argparse.Namespace) -> None:
     with _blaming("--cluster"):
         cluster = None if options.cluster is None else Cluster.load(options.cluster)
     with _blaming("--trace"):
-        trace = None if options.trace is None else trace_files.writable(options.trace)
+        trace = None if options.trace is None else files.writable(options.trace)
 
     with values.json_output() if options.json else contextlib.nullcontext() as json_output:
         # This process is fresh too, until it has loaded the program. So it takes the last run.
@@ -86,7 +86,7 @@ def perform(options: argparse.Namespace) -> None:
                 print(f"== Scaling ==\n{scaling.table(rows)}")
             if notes:
                 print("", *notes, sep="\n")
-    if earlier and trace and trace_files.is_page(trace):
+    if earlier and trace and files.is_page(trace):
         scaling.add_chart(trace, rows)
     if any(run.error for run in runs):
         raise SystemExit(Status.FAILED)

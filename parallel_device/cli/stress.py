@@ -20,7 +20,7 @@ from parallel_device.cli.failures import Status, UsageError
 from parallel_device.cli.findings import Findings, Found
 from parallel_device.cli.jobs import JobError, Jobs, Search
 from parallel_device.host.progress import progress_bar
-from parallel_device.runtime import sites, tracebacks
+from parallel_device.runtime.failures import stacks
 from parallel_device.stress import Failure, tokens
 from parallel_device.stress.exploration import Exploration, Settings, reproduce
 from parallel_device.stress.judging import signature
@@ -175,7 +175,7 @@ def _replay(options: argparse.Namespace) -> tuple[Findings, bool]:
     except KeyboardInterrupt:
         return Findings(), True
     except FailedPreconditionError as error:
-        if sites.raised_at(error) is not None:
+        if stacks.raised_at(error) is not None:
             raise  # the program's own
         raise UsageError(f"argument --replay: {error}") from None
     if failure is None:
@@ -209,7 +209,7 @@ def _from_upset(upset: Upset, again: str, verbose: bool) -> Found:
 
 
 def _story(kind: str, devices: int, error: BaseException, recipe: str, verbose: bool) -> str:
-    traceback = _with_flags(tracebacks.text(error, internals=verbose))
+    traceback = _with_flags(stacks.error_text(error, internals=verbose))
     return f"{kind} on {counted(devices, 'device')}\n{traceback}\n\n{recipe}"
 
 

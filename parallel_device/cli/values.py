@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import TextIO
 
 from device_thread import InvalidArgumentError, checks
-from parallel_device.runtime.topology import Devices, Topology
+from parallel_device.rules.topology import Devices, Topology
 
 DEVICE_FORMS = "a count such as 4, a mesh such as dp=2,tp=2, or names such as CPU:0,CPU:1"
 _MAX_SECONDS = 1_000_000  # every platform's timers can count this far

@@ -18,20 +18,21 @@ from device_thread import checks
 from device_thread.cancellation import CancellationManager, optional_manager
 from device_thread.errors import InvalidArgumentError
 from device_thread.log import log
-from parallel_device.host import mapping, packing, sharding
-from parallel_device.host.arguments import Arguments, Placement, checked_placement
-from parallel_device.host.chunk_results import Output, Total
-from parallel_device.host.request import Request
-from parallel_device.host.runner import Runner
-from parallel_device.host.tensor import ParallelTensor
-from parallel_device.host.variable import Variable, make_variable
+from parallel_device.host.map import chunks
+from parallel_device.host.map.results import Output, Total
+from parallel_device.host.steps.arguments import Arguments, Placement, checked_placement
+from parallel_device.host.steps.request import Request
+from parallel_device.host.steps.runner import Runner
+from parallel_device.host.tensors import packing, sharding
+from parallel_device.host.tensors.tensor import ParallelTensor
+from parallel_device.host.tensors.variable import Variable, make_variable
 from parallel_device.rules.mesh import Over
+from parallel_device.rules.topology import Devices, Topology
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import this_thread
-from parallel_device.runtime.step import Setting, Step
+from parallel_device.runtime.step import Step, StepConfig
 from parallel_device.runtime.threads import ThreadBackend
-from parallel_device.runtime.topology import Devices, Topology
-from parallel_device.runtime.trace import Recorder
+from parallel_device.runtime.tracing.events import Recorder
 
 
 class ParallelDevice:
@@ -79,7 +80,7 @@ class ParallelDevice:
 
         self._recorders: list[Recorder] = []  # of the open traces; each use of it is one step
         backend = self._backend = self._open_backend(blas_threads, initializer)
-        self._runner = Runner(Setting(self._topology, backend, seed, patience), limit)
+        self._runner = Runner(StepConfig(self._topology, backend, seed, patience), limit)
         weakref.finalize(self, self._runner.finalizer())
         log("DEBUG", "opened {} devices", len(self))
         if initializer is not None:
@@ -124,7 +125,7 @@ class ParallelDevice:
     @property
     def seed(self) -> int:
         """The seed of `rng()`. Give it to a new device to draw the same numbers again."""
-        return self._runner.setting.seed
+        return self._runner.config.seed
 
     # Getting data on and off
 
@@ -283,9 +284,8 @@ class ParallelDevice:
         array([ 5., 13., 17.])
         """
         __tracebackhide__ = True
-        chunks = mapping.Chunks("map", arrays, chunk_rows)
-        output = Output(chunks.rows, out, chunks.inputs)
-        return mapping.run(self, "map", fn, chunks, output, progress)
+        cut = chunks.Chunks("map", arrays, chunk_rows)
+        return chunks.run(self, "map", fn, cut, Output(cut.rows, out, cut.inputs), progress)
 
     def map_reduce(
         self,
@@ -304,8 +304,8 @@ class ParallelDevice:
         array([334, 333, 333])
         """
         __tracebackhide__ = True
-        chunks = mapping.Chunks("map_reduce", arrays, chunk_rows)
-        return mapping.run(self, "map_reduce", fn, chunks, Total(op), progress)
+        cut = chunks.Chunks("map_reduce", arrays, chunk_rows)
+        return chunks.run(self, "map_reduce", fn, cut, Total(op), progress)
 
     # State
 
@@ -345,11 +345,11 @@ class ParallelDevice:
         A name that ends in ".html" gives a self-contained page, and any other Chrome trace JSON,
         which Perfetto opens. The file is written even if the block fails.
         """
-        from parallel_device.runtime import trace_files
+        from parallel_device.runtime.tracing import files
 
         self._runner.require_open("trace")
         recorder = Recorder()
-        with trace_files.writing(path, recorder, self._topology):
+        with files.writing(path, recorder, self._topology):
             self._recorders.append(recorder)
             try:
                 yield
@@ -408,7 +408,7 @@ class ParallelDevice:
         manager = optional_manager(cancellation, "cancellation")
         if step_id is not None:
             step_id = checks.integer(step_id, "step_id", least=0)
-        step = Step(self._runner.setting, seconds, manager, this_thread.member)
+        step = Step(self._runner.config, seconds, manager, this_thread.member)
         step.id, step.keeps_results = step_id, call != "collect"
         if self._recorders:
             step.recorders = tuple(self._recorders)

@@ -8,6 +8,6 @@ if _missing := [name for name in ("mpi4py", "cloudpickle", "tblib") if not _find
         'pip install ".[mpi]" mpich (leave out mpich if your site has its own MPI).'
     )
 
-from parallel_device.mpi.device import MpiDevice
+from parallel_device.mpi.host.device import MpiDevice
 
 __all__ = ["MpiDevice"]

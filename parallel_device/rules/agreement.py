@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from parallel_device.rules import trees
+from parallel_device.rules.leaves import NUMBERS, SCALARS, Array, Leaf, UnfitLeafError, describe
 from parallel_device.rules.phantom import Phantom
-from parallel_device.rules.trees import NUMBERS, SCALARS, Array, Leaf, Structure, UnfitLeafError
+from parallel_device.rules.trees import Structure
 
 
 class DisagreementError(Exception):
@@ -102,7 +103,7 @@ def axis_of(leaf: Leaf, axis: int, name: str = "axis") -> int:
             "A list of numbers is a tree of scalars; for an array, use np.asarray."
         )
     raise UnfitLeafError(
-        f"is {trees.describe(leaf)}, which has no {name}={axis}. "
+        f"is {describe(leaf)}, which has no {name}={axis}. "
         f"Choose an axis from {-ndim} to {ndim - 1}."
     )
 
@@ -143,4 +144,4 @@ def _fits(leaf: Leaf, dtype: np.dtype[Any]) -> bool:
 
 
 def _sides(column: Sequence[Leaf]) -> list[str]:
-    return [trees.describe(leaf) for leaf in column]
+    return [describe(leaf) for leaf in column]

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from parallel_device.rules.leaves import SCALARS, Array, Leaf
 from parallel_device.rules.phantom import Phantom
-from parallel_device.rules.trees import SCALARS, Array, Leaf
 
 Jobs: TypeAlias = list[Callable[[], object]]
 

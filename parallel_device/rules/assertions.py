@@ -7,9 +7,9 @@ import numpy as np
 
 from parallel_device.rules import agreement
 from parallel_device.rules.agreement import DisagreementError
+from parallel_device.rules.leaves import SCALARS, Array, Leaf
 from parallel_device.rules.phantom import Phantom
-from parallel_device.rules.rule import Agenda, Rule
-from parallel_device.rules.trees import SCALARS, Array, Leaf
+from parallel_device.rules.rule import Computation, Rule
 
 
 @dataclass(slots=True)
@@ -18,7 +18,7 @@ class Barrier(Rule):
 
     name = "barrier"
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         return [None] * meeting.size
 
 
@@ -28,7 +28,7 @@ class AssertReplicated(Rule):
 
     name = "assert_replicated"
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         agreement.same_shape(column, "A replicated value has one shape on every device.")
         if type(column[0]) is Phantom:
             return [None] * meeting.size

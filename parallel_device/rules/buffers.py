@@ -8,9 +8,9 @@ import numpy as np
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import arrays, trees
 from parallel_device.rules.folding import fold_for
+from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe
 from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.rule import Offer
-from parallel_device.rules.trees import Array, UnfitLeafError
 
 _Use: TypeAlias = tuple[Array, int, int]
 """An array, the position of the offer that has it, and the index of its leaf."""
@@ -107,10 +107,10 @@ def _require_room(buffer: object, op: str, value: Array) -> None:
             "make a buffer with np.empty_like or .copy()."
         )
     if type(buffer) is not np.ndarray:
-        trees.as_leaf(buffer)
+        as_leaf(buffer)
     dtype = fold_for(op, value.dtype).dtype
     if buffer.dtype != dtype or buffer.shape != value.shape:
         raise UnfitLeafError(
-            f"is {trees.describe(buffer)}, but the {op} is {dtype}{list(value.shape)}. "
+            f"is {describe(buffer)}, but the {op} is {dtype}{list(value.shape)}. "
             "Nothing is cast to fit: give out that dtype and shape."
         )

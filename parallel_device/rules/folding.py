@@ -3,37 +3,15 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from operator import add, mul
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from device_thread import checks
-from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays
 from parallel_device.rules.arrays import Jobs
-from parallel_device.rules.trees import SCALARS, Array, Leaf, UnfitLeafError
-
-UFUNCS: dict[str, np.ufunc] = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "mean": np.add,
-}
-EXACT: dict[str, Callable[[int, int], int]] = {"sum": add, "prod": mul, "min": min, "max": max}
-"""For Python ints, which must never wrap round."""
-_KINDS = {"sum": "biufcm", "prod": "biufc", "min": "biufcmM", "max": "biufcmM", "mean": "biufc"}
-
-
-def operator(op: Any, allowed: Sequence[str] = tuple(UFUNCS)) -> str:
-    """Check the name of a reduction."""
-    if isinstance(op, str) and op in allowed:
-        return op
-    raise InvalidArgumentError(
-        f"op must be one of {', '.join(map(repr, allowed))}, not {checks.shown(op)}"
-    )
+from parallel_device.rules.leaves import SCALARS, Array, Leaf, UnfitLeafError
+from parallel_device.rules.operators import EXACT, KINDS, UFUNCS
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,7 +24,7 @@ class Fold:
     """One operator on one dtype: `functools.reduce(ufunc, values)`, widened where NumPy widens."""
 
     def __init__(self, op: str, dtype: np.dtype[Any]) -> None:
-        if dtype.kind not in _KINDS[op]:
+        if dtype.kind not in KINDS[op]:
             raise UnfitLeafError(f"has dtype {dtype}, which has no {op}. Pass numbers.")
         self.ufunc = UFUNCS[op]
         self.is_mean = op == "mean"

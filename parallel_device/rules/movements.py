@@ -11,9 +11,9 @@ from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays, trees
 from parallel_device.rules.agreement import DisagreementError
+from parallel_device.rules.leaves import Array, Leaf, UnfitLeafError
 from parallel_device.rules.mesh import Group
-from parallel_device.rules.rule import Agenda, Rule
-from parallel_device.rules.trees import Array, Leaf, UnfitLeafError
+from parallel_device.rules.rule import Computation, Rule
 
 
 def joinable(column: Sequence[Leaf], axis: int) -> tuple[Sequence[Array], int]:
@@ -34,7 +34,7 @@ class Broadcast(Rule):
     def giver(self) -> int:
         return self.root
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         return [arrays.snapshot(column[0], meeting.jobs)] * meeting.size
 
 
@@ -45,7 +45,7 @@ class Scatter(Broadcast):
     name = "scatter"
     axis: int
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         axis = agreement.axis_of(column[0], self.axis)
         return arrays.shards(arrays.snapshot(column[0], meeting.jobs), axis, meeting.size)
 
@@ -57,7 +57,7 @@ class AllGather(Rule):
     name = "all_gather"
     axis: int
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         return [arrays.join(*joinable(column, self.axis), meeting.jobs)] * meeting.size
 
 
@@ -80,7 +80,7 @@ class AllToAll(Rule):
     split_axis: int
     concat_axis: int
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         concat = agreement.same_shape_but_along(column, self.concat_axis, "concat_axis")
         split = agreement.axis_of(column[0], self.split_axis, "split_axis")
         counts = [
@@ -104,7 +104,7 @@ class Permute(Rule):
     name = "permute"
     pairs: tuple[tuple[int, int], ...]
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         sources = {destination: source for source, destination in self.pairs}
         return _take_from([sources.get(i) for i in range(meeting.size)], column, meeting)
 
@@ -116,13 +116,13 @@ class Shift(Rule):
     name = "shift"
     offset: int
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         sources = [(i - self.offset) % meeting.size for i in range(meeting.size)]
         return _take_from(sources, column, meeting)
 
 
 def _take_from(
-    sources: Sequence[int | None], column: Sequence[Leaf], meeting: Agenda
+    sources: Sequence[int | None], column: Sequence[Leaf], meeting: Computation
 ) -> list[Leaf]:
     remedy = "Lengths may differ, but every device must pass the same number of axes."
     agreement.same_shape(column, remedy, but=range(len(agreement.shape(column[0]))))

@@ -9,10 +9,11 @@ import numpy as np
 
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays, trees
+from parallel_device.rules.leaves import Array, Leaf, UnfitLeafError, as_leaf, describe
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.movements import AllToAll
-from parallel_device.rules.rule import Agenda, Rule
-from parallel_device.rules.trees import Array, Leaf, Structure, UnfitLeafError
+from parallel_device.rules.rule import Computation, Rule
+from parallel_device.rules.trees import Structure
 
 
 @dataclass(slots=True)
@@ -24,7 +25,7 @@ class Halo(Rule):
     axis: int
     periodic: bool
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         axis = agreement.same_shape_but_along(column, self.axis)
         filled = [position for position, x in enumerate(column) if x.shape[axis]]
         if self.periodic and self.width and not filled:
@@ -71,7 +72,7 @@ class Route(AllToAll):
     def options(self) -> dict[str, Any]:
         return {}
 
-    def prepare(self, meeting: Agenda) -> None:
+    def prepare(self, meeting: Computation) -> None:
         received = zip(*(offer.own for offer in meeting.offers), strict=True)
         for offer, counts in zip(meeting.offers, received, strict=True):
             offer.reply = list(counts)
@@ -91,12 +92,12 @@ class RouteBack(Route):
 def checked_destinations(to: Any, group: Group) -> Array:
     """`route`'s `to`, as an array of places in the group."""
     try:
-        array = np.asarray(trees.as_leaf(to) if isinstance(to, np.ndarray) else to)
+        array = np.asarray(as_leaf(to) if isinstance(to, np.ndarray) else to)
     except (UnfitLeafError, ValueError):
         array = np.asarray(None)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise InvalidArgumentError(
-            f"to must be an integer array with one rank for each row, not {trees.describe(array)}"
+            f"to must be an integer array with one rank for each row, not {describe(array)}"
         )
     if array.size and not 0 <= array.min() <= array.max() < group.size:
         row = int(np.argmax((array < 0) | (array >= group.size)))
@@ -109,6 +110,6 @@ def require_rows(leaves: Sequence[Leaf], structure: Structure, rows: int, becaus
     for index, leaf in enumerate(leaves):
         if agreement.shape(leaf)[:1] != (rows,):
             raise InvalidArgumentError(
-                f"{trees.path('x', structure, index)} is {trees.describe(leaf)}, but must have "
+                f"{trees.path('x', structure, index)} is {describe(leaf)}, but must have "
                 f"{rows} rows, because {because}." + trees.asarray_hint(structure, leaves)
             )

@@ -11,10 +11,11 @@ import numpy as np
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays, buffers
 from parallel_device.rules.agreement import DisagreementError
-from parallel_device.rules.folding import EXACT, UFUNCS, fold_for
+from parallel_device.rules.folding import fold_for
+from parallel_device.rules.leaves import SCALARS, Array, Leaf
+from parallel_device.rules.operators import EXACT, UFUNCS
 from parallel_device.rules.phantom import Phantom
-from parallel_device.rules.rule import Agenda, Rule
-from parallel_device.rules.trees import SCALARS, Array, Leaf
+from parallel_device.rules.rule import Computation, Rule
 
 _SAME_SHAPE = "Every device must pass the same shape. To join different lengths, use all_gather."
 
@@ -25,7 +26,7 @@ class Reduction(Rule):
 
     op: str
 
-    def total(self, column: Sequence[Leaf], meeting: Agenda) -> Leaf:
+    def total(self, column: Sequence[Leaf], meeting: Computation) -> Leaf:
         """The fold of the whole column."""
         first = column[0]
         if type(first) in SCALARS:
@@ -58,7 +59,7 @@ class AllReduce(Reduction):
 
     name = "all_reduce"
 
-    def prepare(self, meeting: Agenda) -> None:
+    def prepare(self, meeting: Computation) -> None:
         for offer in meeting.offers:
             if offer.out is not None:
                 meeting.has_out = True
@@ -67,7 +68,7 @@ class AllReduce(Reduction):
         if meeting.has_out:
             buffers.keep_apart(meeting.offers)
 
-    def _weights(self, meeting: Agenda) -> list[float]:
+    def _weights(self, meeting: Computation) -> list[float]:
         weights = [offer.own for offer in meeting.offers]
         if None in weights:
             sides = ["no weight" if weight is None else "a weight" for weight in weights]
@@ -79,12 +80,12 @@ class AllReduce(Reduction):
             )
         return weights
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         if meeting.has_out and type(column[0]) is not Phantom:
             return self._apply_with_out(column, meeting)
         return [self.total(column, meeting)] * meeting.size
 
-    def _apply_with_out(self, column: Sequence[Array], meeting: Agenda) -> Sequence[Leaf]:
+    def _apply_with_out(self, column: Sequence[Array], meeting: Computation) -> Sequence[Leaf]:
         # No buffer is written before the jobs run, and by then every small leaf has been read.
         agreement.same_shape(column, _SAME_SHAPE)
         fold = fold_for(self.op, column[0].dtype)
@@ -118,7 +119,7 @@ class Reduce(Reduction):
     def receiver(self) -> int:
         return self.root
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         return [self.total(column, meeting)] * meeting.size
 
 
@@ -129,7 +130,7 @@ class ReduceScatter(Reduction):
     name = "reduce_scatter"
     axis: int
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         total = self.total(column, meeting)
         return arrays.shards(total, agreement.axis_of(column[0], self.axis), meeting.size)
 
@@ -140,7 +141,7 @@ class Scan(Reduction):
 
     name = "scan"
 
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         if type(column[0]) in SCALARS:
             if self._is_exact(column):
                 return list(itertools.accumulate(column, EXACT[self.op]))

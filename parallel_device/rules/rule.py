@@ -15,7 +15,8 @@ from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, trees
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.arrays import Jobs
-from parallel_device.rules.trees import SCALARS, Array, Leaf, Structure, UnfitLeafError
+from parallel_device.rules.leaves import SCALARS, Array, Leaf, UnfitLeafError
+from parallel_device.rules.trees import Structure
 
 # Any member may be the one that computes, so nobody's `np.errstate` may apply. Running in a copy
 # of this context is several times cheaper than entering `np.errstate`.
@@ -30,7 +31,7 @@ class Rule(ABC):
     name: ClassVar[str]
 
     @abstractmethod
-    def apply(self, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
         """Check one leaf of every giving member, and return each member's result for it.
 
         The column has one dtype, and is either all arrays or all Python scalars.
@@ -44,7 +45,7 @@ class Rule(ABC):
         """The only member that gets a result, or `None` if all do."""
         return None
 
-    def prepare(self, meeting: Agenda) -> None:  # noqa: B027 (most rules have nothing to do)
+    def prepare(self, meeting: Computation) -> None:  # noqa: B027 (most rules have nothing to do)
         """Check and work out whatever is common to all leaves."""
 
     def options(self) -> dict[str, Any]:
@@ -67,7 +68,7 @@ class Offer:
 
 
 @dataclasses.dataclass(slots=True)
-class Agenda:
+class Computation:
     """What a rule knows about the meeting in which it is applied."""
 
     offers: Sequence[Offer]
@@ -94,7 +95,7 @@ def perform(offers: Sequence[Offer]) -> Jobs:
         if offer.structure != structure:
             agreement.same_structure([(each.leaves, each.structure) for each in givers])
         everyones_leaves.append(offer.leaves)
-    meeting = Agenda(offers, len(offers), [])
+    meeting = Computation(offers, len(offers), [])
     rule.prepare(meeting)
     rows = []
     try:
@@ -118,7 +119,7 @@ def perform(offers: Sequence[Offer]) -> Jobs:
     return meeting.jobs
 
 
-def _apply(rule: Rule, column: Sequence[Leaf], meeting: Agenda) -> Sequence[Leaf]:
+def _apply(rule: Rule, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
     first = column[0]
     for leaf in column:
         if type(leaf) is not np.ndarray or leaf.dtype != first.dtype:

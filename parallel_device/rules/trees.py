@@ -1,50 +1,17 @@
 """Trees of arrays and scalars: taking them apart, and naming their parts in messages."""
 
 import json
-import sys
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import optree
-from numpy.typing import NDArray
 
-from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules.phantom import Phantom
+from parallel_device.rules.leaves import NUMBERS, SCALARS, Leaf, UnfitLeafError, as_leaf, describe
 
-Array: TypeAlias = NDArray[Any]
-Leaf: TypeAlias = Any
-"""A plain array, a NumPy scalar, a Python scalar or a `Phantom`."""
 Structure: TypeAlias = optree.PyTreeSpec | None
 """The containers around the leaves; `None` for a bare leaf, which skips all tree handling."""
-
-NUMBERS = (bool, int, float, complex)
-"""Python's numbers, in the order in which they promote."""
-SCALARS = frozenset((*NUMBERS, str, bytes))
-
-
-class PerDevice(ABC):
-    """Something that has one value on each device, and in device code stands for that value."""
-
-    __slots__ = ()
-
-    @abstractmethod
-    def _here(self) -> Any:
-        """The value on the calling device."""
-
-
-def local(value: Any) -> Any:
-    """An option's value on the calling device, if it has one on each."""
-    try:
-        return value._here() if isinstance(value, PerDevice) else value
-    except UnfitLeafError as unfit:
-        raise InvalidArgumentError(f"an option {unfit}") from None
-
-
-class UnfitLeafError(Exception):
-    """A leaf cannot be data. The text goes on from the leaf's name, which the catcher knows."""
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -72,51 +39,6 @@ def flatten_data(tree: Any, name: str) -> tuple[list[Leaf], Structure]:
     return leaves, structure
 
 
-def as_leaf(value: Any) -> Leaf:
-    """Return `value` as a plain array or scalar, sharing its memory."""
-    if type(value) in SCALARS or isinstance(value, Phantom):
-        return value
-    if isinstance(value, np.ndarray | np.generic):
-        require_plain_elements(value)
-        if isinstance(value, np.generic) or type(value) is np.ndarray:
-            return value
-        if isinstance(value, np.memmap | np.recarray):
-            return np.asarray(value)
-        raise UnfitLeafError(
-            f"is a {type(value).__name__}, whose meaning would be lost. Pass np.asarray(...) of it."
-        )
-    if isinstance(value, PerDevice):
-        return as_leaf(value._here())
-    raise UnfitLeafError(
-        f"is {checks.shown(value)}, of type {type(value).__name__}, and not an array or a scalar. "
-        "Convert it with np.asarray, or register its class with optree."
-    )
-
-
-def require_plain_elements(array: Array | np.generic) -> None:
-    """Refuse arrays whose elements cannot be made read-only or would lose their mask."""
-    if array.dtype.hasobject and array.dtype.kind != "T":  # "T" is NumPy's own text dtype
-        raise UnfitLeafError(
-            f"is an object array of shape {array.shape}, and devices would share its objects. "
-            "Give it a numeric or text dtype with astype."
-        )
-    # Touching `np.ma` would import it, and until somebody has, there are no masked arrays.
-    if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):
-        raise UnfitLeafError(
-            f"is a masked array of shape {array.shape}, and its mask would be lost. "
-            "Pass its .filled(...) values, or its data and mask as two arrays."
-        )
-
-
-def read_only(array: Array) -> Array:
-    """A view through which `array` cannot be written. Its own flags stay as they are."""
-    if isinstance(array, Phantom):
-        return array
-    view = array.view()
-    view.setflags(write=False)
-    return view
-
-
 def path(name: str, structure: Structure, index: int) -> str:
     """How a user would spell leaf `index` of the tree `name`: `x["bias"]`."""
     return name if structure is None else _spell(name, structure.accessors()[index])
@@ -137,13 +59,6 @@ def _spell(name: str, accessor: optree.PyTreeAccessor) -> str:
     return name + "".join(steps)
 
 
-def describe(leaf: Leaf) -> str:
-    """A leaf's type without its values: `float32[4, 3]`, or `int` for a Python scalar."""
-    if type(leaf) in SCALARS:
-        return type(leaf).__name__
-    return f"{'phantom ' * (type(leaf) is Phantom)}{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"
-
-
 def describe_tree(structure: Structure, leaves: Sequence[Leaf]) -> str:
     """A tree's containers, with `*` for each leaf, or the type of a bare leaf."""
     if structure is None:
@@ -156,10 +71,3 @@ def asarray_hint(structure: Structure, leaves: Sequence[Leaf]) -> str:
     if structure is not None and leaves and all(type(leaf) in NUMBERS for leaf in leaves):
         return " A list of numbers is a tree of scalars; for an array, use np.asarray."
     return ""
-
-
-def nbytes(leaf: Leaf) -> int:
-    """The size of a leaf's data."""
-    if type(leaf) in SCALARS:
-        return len(leaf) if isinstance(leaf, str | bytes) else np.dtype(type(leaf)).itemsize
-    return int(leaf.nbytes)

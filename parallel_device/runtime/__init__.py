@@ -1,1 +1,1 @@
-"""One step across devices: rendezvous, mailboxes, diagnosis, and the threads that run it."""
+"""One step across devices: its operations, how they match and fail, and the threads that run it."""

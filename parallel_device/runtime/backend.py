@@ -14,7 +14,7 @@ from parallel_device.runtime import state
 if TYPE_CHECKING:
     from parallel_device.rules.mesh import Group
     from parallel_device.rules.rule import Offer
-    from parallel_device.runtime.mailbox import Message, Tag
+    from parallel_device.runtime.matching.mailboxes import Message, Tag
     from parallel_device.runtime.member import Call
     from parallel_device.runtime.step import Step
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from parallel_device.runtime import sites
+from parallel_device.runtime.failures import stacks
 
 
 class _Limit:
@@ -33,7 +33,7 @@ class _Limit:
                 "controlled. Limit it with an environment variable such as OPENBLAS_NUM_THREADS, "
                 "and pass blas_threads=None.",
                 RuntimeWarning,
-                stacklevel=sites.warning_level(),
+                stacklevel=stacks.warning_level(),
             )
 
     def release(self, owner: object) -> None:

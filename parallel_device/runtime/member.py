@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from device_thread.errors import Cancelled, FailedPreconditionError, precedence
 from device_thread.gate import Gate
 from parallel_device.rules.rule import Rule, spell
-from parallel_device.runtime import sites
-from parallel_device.runtime.trace import Span
+from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.tracing.events import Span
 
 if TYPE_CHECKING:
     from parallel_device.runtime.state import Cell, Value
@@ -65,11 +65,11 @@ class Member:
         "cancelled_in",
         "caught",
         "error",
-        "error_rank",
         "finished",
         "gate",
         "generators",
         "interceptor",
+        "precedence",
         "rank",
         "recent",
         "recorded",
@@ -104,10 +104,10 @@ class Member:
         self.verdict: BaseException | None = None
         # Written under the step's lock:
         self.error: BaseException | None = None
-        self.error_rank = 0
+        self.precedence = 0
         self.finished = False
         self.abandoned = False
-        self.stack: tuple[sites.Site, ...] | None = None  # where it was when time ran out
+        self.stack: tuple[stacks.Site, ...] | None = None  # where it was when time ran out
         self.spans: list[Span] = []  # the open ones, when traced; its own thread adds them freely
 
     def run(self, setup: Callable[[], object] | None = None) -> None:
@@ -119,7 +119,7 @@ class Member:
             self.caught = self.error is not None
         except BaseException as error:
             self.caught = self.error is not None and self.error is not error
-            self.fail(sites.trimmed(error))
+            self.fail(stacks.trimmed(error))
         this_thread.member = None
         self.step.finish(self)
 
@@ -149,13 +149,13 @@ class Member:
     def fail(self, error: BaseException) -> None:
         """Stop the step because of `error`, and keep it unless this device has a better one."""
         if isinstance(error, Cancelled):
-            self.cancelled_in = self.cancelled_in or Call.none(sites.raised_at(error))
+            self.cancelled_in = self.cancelled_in or Call.none(stacks.raised_at(error))
         else:
             rank = precedence(error, after_cancelled=self.cancelled_in is not None)
             with self.step.lock:
-                if not self.abandoned and (self.error is None or rank < self.error_rank):
+                if not self.abandoned and (self.error is None or rank < self.precedence):
                     self.caught = self.caught and self.error is None
-                    self.error, self.error_rank = error, rank
+                    self.error, self.precedence = error, rank
         self.step.stop()
 
     def park(self) -> None:
@@ -203,10 +203,10 @@ class Call:
         self.rule: Rule | None = None
         self.span: Span | None = None
         # `execute(pdev.all_reduce, t)` has no line on the device, so the host's stands in.
-        self.site = sites.caller(2) or member.step.origin
+        self.site = stacks.caller(2) or member.step.origin
 
     @classmethod
-    def none(cls, site: sites.Site | None) -> Self:
+    def none(cls, site: stacks.Site | None) -> Self:
         """A stand-in for where device code raised `Cancelled` by itself."""
         call = cls.__new__(cls)
         call.name, call.options, call.rule, call.site = "its own code", {}, None, site

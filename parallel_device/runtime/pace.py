@@ -6,13 +6,13 @@ import math
 import time
 from typing import TYPE_CHECKING, Any
 
-from parallel_device.runtime.topology import available_cores
-from parallel_device.runtime.trace import Span
+from parallel_device.rules.topology import available_cores
+from parallel_device.runtime.tracing.events import Span
 
 if TYPE_CHECKING:
-    from parallel_device.runtime.mailbox import Message
+    from parallel_device.runtime.matching.mailboxes import Message
+    from parallel_device.runtime.matching.meetings import Meeting
     from parallel_device.runtime.member import Call, Member
-    from parallel_device.runtime.rendezvous import Meeting
 
 
 class Pace:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from itertools import starmap
 from typing import TYPE_CHECKING, TypeAlias
 
-from parallel_device.rules.trees import Leaf, Structure
+from parallel_device.rules.leaves import Leaf
+from parallel_device.rules.trees import Structure
 
 if TYPE_CHECKING:
     from parallel_device.runtime.member import Member

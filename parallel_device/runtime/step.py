@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -15,19 +14,20 @@ from device_thread.cancellation import CancellationManager
 from device_thread.errors import Cancelled, DeadlineExceededError, Precedence, precedence
 from device_thread.gate import Gate
 from device_thread.thread import SHORT_GRACE
-from parallel_device.runtime import diagnosis, frames, sites, trace
+from parallel_device.rules.topology import Topology
 from parallel_device.runtime.backend import Backend, Relay
+from parallel_device.runtime.failures import diagnosis, stacks
 from parallel_device.runtime.member import Member, Task
 from parallel_device.runtime.pace import REAL_TIME, Pace
-from parallel_device.runtime.topology import Topology
+from parallel_device.runtime.tracing import events
 
 if TYPE_CHECKING:
-    from parallel_device.runtime.mailbox import Mailboxes
-    from parallel_device.runtime.rendezvous import Meeting
+    from parallel_device.runtime.matching.mailboxes import Mailboxes
+    from parallel_device.runtime.matching.meetings import Meeting
 
 
 @dataclass(frozen=True)
-class Setting:
+class StepConfig:
     """What all steps of one `ParallelDevice` share."""
 
     topology: Topology
@@ -65,20 +65,20 @@ class Step:
 
     def __init__(
         self,
-        setting: Setting,
+        setting: StepConfig,
         timeout: float,
         cancellation: CancellationManager | None,
         enclosing: Member | None,
     ) -> None:
-        self.setting = setting
+        self.config = setting
         self.topology = setting.topology
         self.backend = setting.backend
         self.timeout = timeout
         self.enclosing = enclosing  # the device whose code started this step, if any
-        self.origin = sites.caller(2)
+        self.origin = stacks.caller(2)
         self.id: int | None = None  # set before it begins; the library's own steps have none
         self.name = ""  # in traces
-        self.recorders: tuple[trace.Recorder, ...] = ()
+        self.recorders: tuple[events.Recorder, ...] = ()
         self.members: list[Member] = []
         self.interrupted = False  # only ever set, by the host
         self.changed = Gate()  # opens for whoever waits for the step, when it stops or is over
@@ -149,7 +149,7 @@ class Step:
                 unread = self.mailboxes and self.mailboxes.unread_by(member.rank)
                 if unread:
                     self.errors.append((precedence(unread), unread))
-                    self._halt(self.setting.grace)
+                    self._halt(self.config.grace)
                 elif self.blocked:
                     self._end_hopeless_waits()
             if not self.unfinished:
@@ -172,7 +172,7 @@ class Step:
                 return
             if error is not None:
                 self.errors.append((precedence(error) if rank is None else rank, error))
-            self._halt(self.setting.grace if patience is None else patience)
+            self._halt(self.config.grace if patience is None else patience)
         self.cancellation.start_cancel()
 
     def interrupt(self, error: BaseException, patience: float = SHORT_GRACE) -> None:
@@ -202,7 +202,7 @@ class Step:
             self.over = not self.unfinished
         for member in left:
             for outermost in member.spans[:1]:
-                trace.close(member, outermost, "running")
+                events.close(member, outermost, "running")
 
     def dispose(self) -> None:
         """Let go of all data, and break every cycle, so that nothing waits for the collector."""
@@ -243,15 +243,13 @@ class Step:
             for rank in list(stuck):
                 self.members[rank].verdict = kind(text)
                 self.release(rank)
-            self._halt(self.setting.grace)
+            self._halt(self.config.grace)
 
     def _note_stacks(self) -> list[int]:
         """Record where the running members are, and return their ranks."""
-        running = frames.innermost()
-        # Our own entry leads back to this frame, and would make a cycle with its variable.
-        running[threading.get_ident()] = sys._getframe(1)
+        found = stacks.of_threads(member.thread_id for member in self.members)
         with self.lock:
             late = [m for m in self.members if not m.finished and m.rank not in self.blocked]
             for member in late:
-                member.stack = sites.stack(running.get(member.thread_id or 0))
+                member.stack = found[member.rank]
         return [member.rank for member in late]

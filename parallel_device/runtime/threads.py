@@ -11,11 +11,11 @@ import numpy as np
 from device_thread import DeviceThread, UnavailableError
 from device_thread.log import log
 from device_thread.thread import post_each
+from parallel_device.rules.topology import Topology
 from parallel_device.runtime import blas
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.member import Member
 from parallel_device.runtime.step import Step
-from parallel_device.runtime.topology import Topology
 
 # glibc hands freed memory back to the system once there is twice as much of it as the largest block
 # freed so far. Until such a block, a loop over chunks would fault all its temporaries in anew each

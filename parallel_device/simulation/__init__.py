@@ -9,7 +9,7 @@
 """
 
 from parallel_device.rules.phantom import Phantom
-from parallel_device.simulation.cluster import Cluster
+from parallel_device.simulation.cluster.cluster import Cluster
 from parallel_device.simulation.faults import (
     Corrupt,
     Delay,

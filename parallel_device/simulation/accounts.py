@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from parallel_device.runtime.failures.stacks import Site
 from parallel_device.runtime.member import Call
-from parallel_device.runtime.sites import Site
 from parallel_device.simulation.links import Phase
 
 Account: TypeAlias = Literal["compute", "transfer", "wait"]

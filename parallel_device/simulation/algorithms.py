@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parallel_device.rules import agreement, arrays, trees
+from parallel_device.rules import agreement, arrays
+from parallel_device.rules.leaves import Array, size_in_bytes
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.rule import Offer
-from parallel_device.rules.trees import Array
-from parallel_device.simulation.cluster import ALGORITHMS
+from parallel_device.simulation.cluster.cluster import ALGORITHMS
 from parallel_device.simulation.links import Links, Phase
 
 Plan: TypeAlias = list[Phase]
@@ -32,7 +32,7 @@ class Planner:
     def collective(self, group: Group, offers: Sequence[Offer]) -> Plan:
         """A collective whose members' offers have been checked."""
         rule: Any = offers[0].rule
-        sizes = [sum(map(trees.nbytes, offer.leaves)) for offer in offers]
+        sizes = [sum(map(size_in_bytes, offer.leaves)) for offer in offers]
         if rule.name in _DIRECT:
             ranks = np.array(group.ranks)
             sources, targets, sent = _DIRECT[rule.name](rule, offers, np.array(sizes, float))

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
+from parallel_device.rules.topology import Topology
 from parallel_device.runtime.step import Step
 from parallel_device.runtime.threads import ThreadBackend
-from parallel_device.runtime.topology import Topology
 from parallel_device.simulation.virtual_time import VirtualTime, World
 from parallel_device.simulation.watchdog import LOOK_EVERY, Watchdog
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError, ParallelDeviceError
-from parallel_device.rules.trees import NUMBERS, Leaf
-from parallel_device.simulation import units
+from parallel_device.rules.leaves import NUMBERS, Leaf
+from parallel_device.simulation.cluster import units
 
 
 class InjectedFault(ParallelDeviceError, RuntimeError):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parallel_device.rules.trees import Array
-from parallel_device.simulation.cluster import Cluster
+from parallel_device.rules.leaves import Array
+from parallel_device.simulation.cluster.cluster import Cluster
 
 
 class Phase(NamedTuple):

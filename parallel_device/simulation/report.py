@@ -6,11 +6,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from parallel_device.runtime import sites
-from parallel_device.runtime.topology import Topology
+from parallel_device.rules.topology import Topology
+from parallel_device.runtime.failures import stacks
 from parallel_device.simulation.accounts import Accounts
+from parallel_device.simulation.cluster.units import show_bytes, show_seconds
 from parallel_device.simulation.faults import Fault
-from parallel_device.simulation.units import show_bytes, show_seconds
 
 FORMAT_VERSION = 1
 _SHOWN_SITES = 12
@@ -155,7 +155,7 @@ def make_report(
         means = (total / count for total in (totals.calls, totals.transfer, totals.wait))
         calls, transfer, wait = means
         figures = calls, transfer, wait, round(totals.bytes_sent / count)
-        call_sites.append(SiteReport(call, label, sites.show(site), count, *figures))
+        call_sites.append(SiteReport(call, label, stacks.show(site), count, *figures))
     call_sites.sort(key=lambda site: (-site.transfer - site.wait, site.line, site.call))
     most = max(accounts.waited_for)
     # Sums in different orders differ in their last bits, and that makes nobody a straggler.

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.host.device import ParallelDevice
+from parallel_device.rules.topology import Devices
 from parallel_device.runtime.backend import Backend
-from parallel_device.runtime.topology import Devices
 from parallel_device.simulation.backend import SimulatedBackend
-from parallel_device.simulation.cluster import Cluster
+from parallel_device.simulation.cluster.cluster import Cluster
 from parallel_device.simulation.faults import Fault, Faults
 from parallel_device.simulation.report import Report, make_report
 from parallel_device.simulation.scheduler import Chronological

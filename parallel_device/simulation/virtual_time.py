@@ -8,16 +8,17 @@ from functools import partial
 from typing import Any
 
 from device_thread.errors import Cancelled, DeadlockError, InvalidArgumentError
-from parallel_device.runtime import sites, trace
-from parallel_device.runtime.mailbox import Message
+from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.matching.mailboxes import Message
+from parallel_device.runtime.matching.meetings import Meeting
 from parallel_device.runtime.member import Call, Member, this_thread
 from parallel_device.runtime.pace import Pace
-from parallel_device.runtime.rendezvous import Meeting
 from parallel_device.runtime.step import Step
+from parallel_device.runtime.tracing import events
 from parallel_device.simulation import faults
 from parallel_device.simulation.accounts import Account, Accounts
 from parallel_device.simulation.algorithms import Plan, Planner
-from parallel_device.simulation.cluster import Cluster
+from parallel_device.simulation.cluster.cluster import Cluster
 from parallel_device.simulation.faults import Faults
 from parallel_device.simulation.links import Links
 from parallel_device.simulation.scheduler import Scheduler
@@ -267,7 +268,7 @@ class VirtualTime(Pace):
         if until > seat.clock:
             if cause is not None:
                 self._blame(seat, cause, until - seat.clock)
-            trace.record_wait(seat.member, seat.clock, until)
+            events.record_wait(seat.member, seat.clock, until)
             self._move_clock(seat, until, "wait")
 
     def _blame(self, waiter: Seat, late: Seat, seconds: float) -> None:
@@ -324,7 +325,7 @@ class VirtualTime(Pace):
         for rank, wait in waiting.items():
             call = step.members[rank].recent[-1]
             awaited = step.topology.listing(wait.awaited())
-            rows.append((rank, (f"waits for {awaited} in {call}", sites.show(call.site))))
+            rows.append((rank, (f"waits for {awaited} in {call}", stacks.show(call.site))))
         step.stop(
             DeadlockError(
                 f"{step.topology.listing(self.turns.ready)} will never go on\n"

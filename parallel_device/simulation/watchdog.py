@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from device_thread.thread import SHORT_GRACE
-from parallel_device.runtime import frames
+from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.step import Step
 from parallel_device.simulation.turns import Seat, Turns
 
@@ -51,7 +51,7 @@ class Watchdog:
             urgent = step.interrupted or self._barked
             if urgent:
                 self._turns.drop_unstarted()
-            grace = min(step.setting.grace, self._limit, step.timeout + SHORT_GRACE)
+            grace = min(step.config.grace, self._limit, step.timeout + SHORT_GRACE)
             patience = min(grace, SHORT_GRACE) if urgent else grace
             if self._overstays[seat] >= patience:
                 self._barked = True  # the grace is the step's, and not each device's in turn
@@ -98,6 +98,6 @@ def _sheltered(action: Callable[[], None]) -> None:
 
 
 def _is_being_debugged(seat: Seat) -> bool:
-    frame = frames.innermost().get(seat.member.thread_id or 0)
-    modules = (each.f_globals.get("__name__") for each, _ in frames.walk(frame))
+    frame = stacks.innermost().get(seat.member.thread_id or 0)
+    modules = (each.f_globals.get("__name__") for each, _ in stacks.walk(frame))
     return any(str(name).partition(".")[0] in _DEBUGGERS for name in modules)

@@ -11,9 +11,10 @@ import numpy as np
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import assertions, buffers, folding, movements, reductions, trees
+from parallel_device.rules import assertions, buffers, movements, reductions
+from parallel_device.rules.leaves import Array, local
 from parallel_device.rules.mesh import Over
-from parallel_device.rules.trees import Array
+from parallel_device.rules.operators import checked_operator
 from parallel_device.spmd.group_call import GroupCall
 
 
@@ -39,7 +40,7 @@ def all_reduce(
     [np.float64(3.0), np.float64(3.0)]
     """
     with GroupCall("all_reduce", over=over, label=label) as call:
-        offer = call.offer(reductions.ALL_REDUCE[folding.operator(op)], x, out is not None)
+        offer = call.offer(reductions.ALL_REDUCE[checked_operator(op)], x, out is not None)
         if weight is not None:
             offer.own = _checked_weight(weight, op)
         if out is not None:
@@ -52,7 +53,7 @@ def reduce(
 ) -> Any:
     """As `all_reduce`, but only the member `root` gets the total. The others get `None`."""
     with GroupCall("reduce", over=over, label=label) as call:
-        rule = reductions.Reduce(folding.operator(op), call.group.position(root, "root"))
+        rule = reductions.Reduce(checked_operator(op), call.group.position(root, "root"))
         return call.run(rule, x)
 
 
@@ -65,7 +66,7 @@ def scan(x: Any, op: str = "sum", *, over: Over = None, label: str | None = None
     [1, 3, 6, 10]
     """
     with GroupCall("scan", over=over, label=label) as call:
-        return call.run(reductions.Scan(folding.operator(op)), x)
+        return call.run(reductions.Scan(checked_operator(op)), x)
 
 
 def reduce_scatter(
@@ -73,7 +74,7 @@ def reduce_scatter(
 ) -> Any:
     """Give each member its shard of the total, as `np.array_split` cuts it along `axis`."""
     with GroupCall("reduce_scatter", over=over, label=label) as call:
-        rule = reductions.ReduceScatter(folding.operator(op), checks.integer(axis, "axis"))
+        rule = reductions.ReduceScatter(checked_operator(op), checks.integer(axis, "axis"))
         return call.run(rule, x)
 
 
@@ -136,7 +137,7 @@ def all_to_all(
         offer = call.offer(movements.AllToAll(split, checks.integer(concat_axis, "concat_axis")), x)
         if counts is not None:
             offer.own = movements.checked_counts(
-                trees.local(counts), call.group, split, offer.leaves, offer.structure
+                local(counts), call.group, split, offer.leaves, offer.structure
             )
         return call.meet(offer)
 
@@ -182,7 +183,7 @@ def assert_replicated(x: Any, *, over: Over = None, label: str | None = None) ->
 def _checked_weight(weight: Any, op: str) -> float:
     if op != "mean":
         raise InvalidArgumentError(f"weight is for op='mean' only, not for op={op!r}")
-    weight = trees.local(weight)
+    weight = local(weight)
     if isinstance(weight, np.ndarray | np.generic) and weight.ndim == 0:
         weight = weight.item()
     return checks.amount(weight, "weight", "one number")

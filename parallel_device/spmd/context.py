@@ -7,9 +7,9 @@ import numpy as np
 from device_thread import checks
 from device_thread.errors import Cancelled, InvalidArgumentError
 from parallel_device.rules.mesh import Over
-from parallel_device.runtime import sites
+from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.member import Call, current_member, identified_member
-from parallel_device.runtime.trace import Span
+from parallel_device.runtime.tracing.events import Span
 
 
 def rank(over: Over = None) -> int:
@@ -62,7 +62,7 @@ def rng(*, same_over: Over = None) -> "np.random.Generator":
     if key not in member.generators:
         stream = (0, member.rank) if group is None else (1, group.fingerprint)
         number = 0 if step.id is None else step.id + 1
-        sequence = np.random.SeedSequence(step.setting.seed, spawn_key=(*stream, number))
+        sequence = np.random.SeedSequence(step.config.seed, spawn_key=(*stream, number))
         member.generators[key] = np.random.Generator(np.random.PCG64(sequence))
     generator: np.random.Generator = member.generators[key]
     return generator
@@ -114,4 +114,4 @@ def span(name: str) -> AbstractContextManager[None]:
     member = current_member("span")
     if not isinstance(name, str):
         raise InvalidArgumentError(f"name must be a string, not {checks.shown(name)}")
-    return Span(member, "span", name, sites.caller() if member.step.recorders else None)
+    return Span(member, "span", name, stacks.caller() if member.step.recorders else None)

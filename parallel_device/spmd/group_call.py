@@ -9,7 +9,7 @@ from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import trees
 from parallel_device.rules.mesh import Group, Over
 from parallel_device.rules.rule import Offer, Rule
-from parallel_device.runtime import rendezvous
+from parallel_device.runtime.matching import meetings
 from parallel_device.runtime.member import Call
 
 
@@ -66,7 +66,7 @@ class GroupCall(Call):
         if interceptor is not None and not plain:
             return interceptor.meet(self, offer)
         self.checkpoint(offer.leaves)
-        return rendezvous.meet(self, self.group, offer)
+        return meetings.meet(self, self.group, offer)
 
     def run(self, rule: Rule, x: Any) -> Any:
         """`offer` and `meet` in one."""

@@ -4,9 +4,10 @@ from typing import Any
 
 from device_thread import checks
 from parallel_device.rules import arrays, trees
+from parallel_device.rules.leaves import size_in_bytes
 from parallel_device.rules.mesh import Over
-from parallel_device.runtime import mailbox
-from parallel_device.runtime.mailbox import Tag
+from parallel_device.runtime.matching import mailboxes
+from parallel_device.runtime.matching.mailboxes import Tag
 from parallel_device.spmd.group_call import GroupCall
 
 
@@ -28,9 +29,9 @@ def send(x: Any, to: int, *, tag: Tag = 0, over: Over = None) -> None:
         leaves, structure = trees.flatten_data(x, "x")
         call.checkpoint(leaves)
         value = trees.unflatten(structure, [arrays.snapshot(leaf) for leaf in leaves])
-        nbytes = sum(map(trees.nbytes, leaves))
+        nbytes = sum(map(size_in_bytes, leaves))
         destination = call.group.ranks[to]
-        mailbox.send(mailbox.Message(call, call.member.rank, destination, tag, value, nbytes))
+        mailboxes.send(mailboxes.Message(call, call.member.rank, destination, tag, value, nbytes))
 
 
 def recv(
@@ -48,7 +49,7 @@ def recv(
             sources = {group.ranks[source]: source}
         tag = call.options["tag"] = _checked_tag(tag)
         call.checkpoint()
-        message = mailbox.receive(call, sources, tag)
+        message = mailboxes.receive(call, sources, tag)
         return (sources[message.source], message.value) if with_source else message.value
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from device_thread import checks
 from device_thread.errors import FailedPreconditionError, InvalidArgumentError
 from parallel_device.rules import arrays, neighbours, trees
+from parallel_device.rules.leaves import local
 from parallel_device.rules.mesh import Over
 from parallel_device.spmd.group_call import GroupCall
 
@@ -57,7 +58,7 @@ def route(
     [array([ 0, -1,  2]), array([-3,  4, -5])]
     """
     with GroupCall("route", over=over, label=label) as call:
-        destinations = neighbours.checked_destinations(trees.local(to), call.group)
+        destinations = neighbours.checked_destinations(local(to), call.group)
         order = np.argsort(destinations, kind="stable")
         offer = call.offer(neighbours.Route(0, 0), x)
         neighbours.require_rows(offer.leaves, offer.structure, len(order), "`to` has that many")

@@ -11,9 +11,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from device_thread import checks
-from parallel_device.host.tensor import ParallelTensor
+from parallel_device.host.tensors.tensor import ParallelTensor
 from parallel_device.rules import trees
 from parallel_device.rules.assertions import differences
+from parallel_device.rules.leaves import describe
 
 Snapshot: TypeAlias = dict[str, Any]
 """A result taken apart, by path. Later changes to the result do not reach it."""
@@ -81,7 +82,7 @@ def _leaf_difference(where: str, a: Any, b: Any, close: bool) -> tuple[str, str,
         return None if _are_alike(a, b) else (where, checks.shown(a), checks.shown(b))
     x, y = np.asarray(a), np.asarray(b)
     if x.shape != y.shape or (x.dtype != y.dtype and not (close and _are_numbers(x, y))):
-        return where, trees.describe(x), trees.describe(y)
+        return where, describe(x), describe(y)
     differs = _far_apart(x, y) if close and _are_numbers(x, y) else differences(x, y)
     if not differs.any():
         return None

@@ -6,8 +6,8 @@ import zlib
 from collections import Counter
 from typing import NamedTuple
 
+from parallel_device.runtime.failures.stacks import Site
 from parallel_device.runtime.member import Call
-from parallel_device.runtime.sites import Site
 from parallel_device.simulation.scheduler import Scheduler
 from parallel_device.stress.strategies import Strategy
 from parallel_device.stress.trial import HOST, Moment

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from device_thread.errors import Cancelled, DeadlineExceededError
-from parallel_device.runtime import sites
 from parallel_device.runtime.backend import Backend
+from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.matching.meetings import Meeting
 from parallel_device.runtime.member import Call, Member, this_thread
-from parallel_device.runtime.rendezvous import Meeting
 from parallel_device.runtime.step import Step
 from parallel_device.simulation.backend import SimulatedBackend
 from parallel_device.simulation.faults import Faults, InjectedFault
@@ -32,7 +32,7 @@ class Observations:
         self.home = home
         self.calls: list[list[int]] = []  # the cancellation points of each step, by rank
         self.sent = False
-        self.crossed: dict[tuple[str, frozenset[sites.Site | None]], None] = {}
+        self.crossed: dict[tuple[str, frozenset[stacks.Site | None]], None] = {}
         self.injected: str | None = None  # the call, once the failure has been injected
         self.step: Step | None = None  # the latest
         self.hang: str | None = None  # once set, by any thread, the run is being torn down
@@ -98,7 +98,7 @@ class _Pace(VirtualTime):
         number = self._calls[rank]
         self._calls[rank] += 1
         if seen.trial.injection == Injection(len(seen.calls) - 1, rank, number):
-            seen.injected = f"{call} at {sites.show(call.site)}"
+            seen.injected = f"{call} at {stacks.show(call.site)}"
             raise InjectedFault(f"injected into {seen.injected}")
         super().on_checkpoint(call, leaves)
 
@@ -110,13 +110,13 @@ class _Pace(VirtualTime):
                 self._seen.crossed[first.name, lines] = None
         super().dismiss(meeting, by)
 
-    def _between_lines(self, site: sites.Site) -> None:
+    def _between_lines(self, site: stacks.Site) -> None:
         member = this_thread.member
         if member is not None and not member.step.stopped:
             self._reach(member, "", site)
             self._pass_time(self._seats[member.rank], 0)
 
-    def _reach(self, member: Member, name: str, site: sites.Site | None) -> None:
+    def _reach(self, member: Member, name: str, site: stacks.Site | None) -> None:
         seen, step = self._seen, member.step
         seen.controller.reach(member.rank, (name, site), unwinding=step.stopped)
         if seen.hang is None and seen.controller.shape.points > seen.max_switches:

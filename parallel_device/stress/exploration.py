@@ -14,8 +14,8 @@ from typing import Any, Literal
 from device_thread import checks
 from device_thread.errors import FailedPreconditionError, InvalidArgumentError
 from parallel_device.host.progress import progress_bar
-from parallel_device.runtime import report as notes
-from parallel_device.runtime.topology import Topology
+from parallel_device.rules.topology import Topology
+from parallel_device.runtime.failures import outcomes as notes
 from parallel_device.stress import report, tokens
 from parallel_device.stress.judging import Finding, Judge
 from parallel_device.stress.report import Failure, Report

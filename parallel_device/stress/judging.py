@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from device_thread.errors import DeadlockError, MismatchError, brief
-from parallel_device.runtime import report, sites, tracebacks
+from parallel_device.runtime.failures import outcomes, stacks
 from parallel_device.simulation.faults import InjectedFault
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Shape
@@ -32,7 +32,7 @@ def signature(kind: str, error: BaseException) -> str:
     """Errors are told apart by their type and line, and other failures by their kind alone."""
     if kind != "error":
         return kind  # which device reports it, and from where, varies with the schedule
-    site = sites.raised_at(error)
+    site = stacks.raised_at(error)
     return f"{type(error).__qualname__} {site and (site[0].co_filename, site[1])}"
 
 
@@ -74,7 +74,7 @@ class Judge:
             return Finding("error", error, run)
         if run.trial.buffered or self._deadlocks_with_buffers(run.trial):
             return Finding("deadlock", error, run)
-        report.add_note(
+        outcomes.add_note(
             error,
             "This happens only when send waits for its recv, as it does for large "
             "messages. Let one side receive first, or use shift.",
@@ -141,7 +141,7 @@ class Judge:
     def _recovery(self, run: Run, plain: Run) -> Finding | None:
         assert run.trial.injection is not None
         if run.error is not None:
-            if any(isinstance(each, InjectedFault) for each in tracebacks.chain(run.error)):
+            if any(isinstance(each, InjectedFault) for each in stacks.chain(run.error)):
                 return None
             outcome = f"raised {brief(run.error)}"
         elif plain.trial not in self._unsteady and (found := self._difference(plain, run)):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from parallel_device.runtime import sites
+from parallel_device.runtime.failures import stacks
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 
@@ -22,7 +22,7 @@ class LineSwitcher:
     no switch during an import, or while any lock that the program has named is held.
     """
 
-    def __init__(self, home: str | None, switch: Callable[[sites.Site], None]) -> None:
+    def __init__(self, home: str | None, switch: Callable[[stacks.Site], None]) -> None:
         self._home = home  # where the program lives, which may be among installed packages
         self._switch = switch
         self._locks: dict[int, Any] = {}
@@ -37,8 +37,8 @@ class LineSwitcher:
         if filename == "<string>" and frame.f_globals.get("__name__") != "__main__":
             return None
         at_home = self._home is not None and filename.startswith(self._home)
-        foreign = filename.startswith("<frozen") or sites.is_installed(filename)
-        return None if sites.is_ours(filename) or (foreign and not at_home) else self._on_line
+        foreign = filename.startswith("<frozen") or stacks.is_installed(filename)
+        return None if stacks.is_ours(filename) or (foreign and not at_home) else self._on_line
 
     def _in_import(self, frame: FrameType, event: str, arg: object) -> Any:
         self._importing -= event == "return"

@@ -12,7 +12,7 @@ import pytest
 
 from device_thread.errors import InvalidArgumentError
 from parallel_device.host.progress import progress_bar
-from parallel_device.runtime.report import add_note
+from parallel_device.runtime.failures.outcomes import add_note
 from parallel_device.stress import tokens
 from parallel_device.stress.exploration import (
     Exploration,

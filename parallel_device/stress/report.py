@@ -4,8 +4,8 @@ import dataclasses
 import linecache
 from dataclasses import dataclass
 
-from parallel_device.runtime import report as notes
-from parallel_device.runtime import sites, tracebacks
+from parallel_device.runtime.failures import outcomes as notes
+from parallel_device.runtime.failures import stacks
 from parallel_device.stress.controller import Switch
 from parallel_device.stress.running import Run
 from parallel_device.stress.trial import HOST, Kind
@@ -43,7 +43,7 @@ class Failure:
 
     def __str__(self) -> str:
         headline = f"{self.kind} on {counted(self.devices, 'device')}"
-        return f"{headline}\n{tracebacks.text(self.error)}\n{self.recipe}"
+        return f"{headline}\n{stacks.error_text(self.error)}\n{self.recipe}"
 
     @property
     def recipe(self) -> str:
@@ -115,10 +115,10 @@ def describe(run: Run) -> tuple[str, ...]:
     return (*steps, *map(_describe_switch, switches[-_SHOWN_SWITCHES:]))
 
 
-def describe_crossing(name: str, lines: frozenset[sites.Site | None]) -> str:
+def describe_crossing(name: str, lines: frozenset[stacks.Site | None]) -> str:
     """The warning for a collective whose members came from different lines."""
     return (
-        f"{name} pairs up from different lines: {', '.join(sorted(map(sites.show, lines)))}. "
+        f"{name} pairs up from different lines: {', '.join(sorted(map(stacks.show, lines)))}. "
         "If that is meant, give the calls one label=."
     )
 
@@ -128,7 +128,7 @@ def _describe_switch(switch: Switch) -> str:
     if switch.moment.rank == HOST:
         return f"step {switch.step} begins on {chosen}"
     name, site = switch.place or ("", None)
-    at = f"{name} at " * bool(name) + sites.show(site)
+    at = f"{name} at " * bool(name) + stacks.show(site)
     source = linecache.getline(site[0].co_filename, site[1]).strip() if site else ""
     if switch.could_go_on:
         text = f"{plain} pauses before {at}, and {chosen} runs"

@@ -11,7 +11,8 @@ from typing import Any, Self, TypeAlias
 
 from device_thread import DeviceThread
 from device_thread.errors import Cancelled, DeadlineExceededError
-from parallel_device.runtime import blas, frames, report, sites
+from parallel_device.runtime import blas
+from parallel_device.runtime.failures import outcomes, stacks
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Controller, Shape
 from parallel_device.stress.device import Observations, StressDevice
@@ -85,7 +86,7 @@ class Lab:
             with StressDevice(seen) as device:
                 return result_of(self.program, device), None
         except BaseException as error:
-            return None, sites.trimmed(error)
+            return None, stacks.trimmed(error)
 
     def _tear_down(self, seen: Observations, idents: list[int], why: BaseException) -> None:
         """Note on `why` where the run is, end what can be ended, and leave the rest behind."""
@@ -96,17 +97,15 @@ class Lab:
         turns = getattr(step and step.pace, "turns", None)
         if step is not None and turns is not None and (seat := turns.holder) is not None:
             threads[step.topology.labels[seat.member.rank]] = seat.member.thread_id
-        for name, ident in threads.items():
-            if stack := sites.stack(frames.innermost().get(ident)):
-                report.add_note(why, f"Stack of {name}:\n{sites.show_stack(stack)}")
+        for note in stacks.by_thread_name(threads):
+            outcomes.add_note(why, note)
         if step is not None:
             step.interrupt(Cancelled())
         assert host is not None
         host.close(_UNWIND_SECONDS)
         # A loop that never calls the library would hold the GIL through every later run.
-        running = frames.innermost()
-        for ident in threads.values():
-            if sites.stack(running.get(ident)):
+        for ident, stack in zip(threads.values(), stacks.of_threads(threads.values()), strict=True):
+            if stack:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(ident), ctypes.py_object(Cancelled)
                 )

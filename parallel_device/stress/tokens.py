@@ -13,7 +13,7 @@ from typing import NamedTuple, get_args
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.runtime.topology import MAX_AXES, MAX_DEVICES
+from parallel_device.rules.topology import MAX_AXES, MAX_DEVICES
 from parallel_device.stress.controller import Shape
 from parallel_device.stress.strategies import STRATEGIES
 from parallel_device.stress.trial import Injection, Kind, Layout, Moment, Script, Seeded, Trial

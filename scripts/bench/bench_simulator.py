@@ -11,7 +11,8 @@ import numpy as np
 from harness import figure, race, seconds, size, timed
 
 import parallel_device as pdev
-from parallel_device.simulation import Cluster, Simulator, measuring
+from parallel_device.simulation import Cluster, Simulator
+from parallel_device.simulation.cluster import measuring
 
 CLUSTER = Cluster(latency="5 us", bandwidth="25 GB/s", devices_per_node=8)
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -6,7 +6,7 @@ import pytest
 from parallel_device.cli import main
 from parallel_device.simulation import Cluster
 
-LOG = (Path(__file__).parents[1] / "simulation/data/all-reduce.log").read_text()
+LOG = (Path(__file__).parents[1] / "simulation/cluster/data/all-reduce.log").read_text()
 INFO = "alpha:100:130 [0] NCCL INFO 4096 Bytes -> Algo 1 proto 0 time 10 2.00 3.00\n"
 CUT = LOG.replace("  -1", "  -1" + INFO * 2)
 NO_ROOT = LOG.replace("      -1", "").replace("    root", "").replace(" Group  0", "")

@@ -13,7 +13,7 @@ import parallel_device as pdev
 from parallel_device.host.checkpoint import manifest, outline, shards
 from tests.fuzz.mutator import REFUSED, cases, mutate_json, mutate_text, outcome
 
-FIXTURE = Path(__file__).parents[1] / "checkpoint" / "version-1"
+FIXTURE = Path(__file__).parents[1] / "host" / "checkpoint" / "version-1"
 TEXT = (FIXTURE / "manifest.json").read_text()
 DOCUMENT = {key: value for key, value in json.loads(TEXT).items() if key != "sha256"}
 REFUSALS = pdev.DataLossError, pdev.FailedPreconditionError

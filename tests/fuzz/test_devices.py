@@ -7,7 +7,7 @@ import pytest
 
 from parallel_device import InvalidArgumentError
 from parallel_device.cli import values
-from parallel_device.runtime.topology import MAX_DEVICES, Topology
+from parallel_device.rules.topology import MAX_DEVICES, Topology
 from tests.fuzz.mutator import REFUSED, cases, mutate_json, mutate_text, outcome
 
 WORDS = ["/job:", "/task:1", "device:", "CPU", ",dp=1", "x" * 3000 + "=1,", "4097"]

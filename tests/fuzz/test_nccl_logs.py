@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from parallel_device import InvalidArgumentError
-from parallel_device.simulation import nccl_log
+from parallel_device.simulation.cluster import nccl_log
 from tests.fuzz.mutator import REFUSED, cases, mutate_text, outcome
 
 INFO = "node:1:2 [0] NCCL INFO 4096 Bytes -> Algo 1 time 10 2.00 3.00\n"

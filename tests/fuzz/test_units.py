@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from parallel_device import InvalidArgumentError
-from parallel_device.simulation import units
+from parallel_device.simulation.cluster import units
 from tests.fuzz.mutator import REFUSED, VALUES, cases, mutate_text, outcome
 
 TIME, RATE, FLOPS = (

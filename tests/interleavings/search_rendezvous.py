@@ -16,7 +16,7 @@ from device_thread import (
     MismatchError,
 )
 from device_thread.handshake import Handshake
-from parallel_device.host import starting
+from parallel_device.host.steps import starting
 from parallel_device.rules import arrays
 from parallel_device.rules.folding import Fold
 from parallel_device.runtime.member import this_thread

@@ -9,9 +9,10 @@ import math
 from unittest import mock
 
 from parallel_device import ParallelDevice
-from parallel_device.mpi import MpiDevice, backend
-from parallel_device.mpi.job import Job
-from parallel_device.mpi.proxy import HostPace
+from parallel_device.mpi import MpiDevice
+from parallel_device.mpi.host import backend
+from parallel_device.mpi.host.job import Job
+from parallel_device.mpi.host.proxy import HostPace
 
 _idle = []
 

@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from parallel_device.mpi import MpiDevice, errand, proxy, transfers
-from parallel_device.mpi.channel import Channel
+from parallel_device.mpi import MpiDevice
+from parallel_device.mpi.host import proxy
+from parallel_device.mpi.wire.channel import Channel
+from parallel_device.mpi.worker import execution, transfers
 from tests.mpi.ranks import assert_gone, footprint
 
 LARGE = 10_000  # elements, which go through MPI
@@ -90,7 +92,7 @@ def test_a_sender_that_fails_in_the_background_is_named(device):
 
 
 def test_an_exception_that_is_thrown_into_the_wait_for_the_agreement_counts(device):
-    def say_and_be_interrupted(self, kind, *content, say=errand.Errand._say):
+    def say_and_be_interrupted(self, kind, *content, say=execution.Execution._say):
         say(self, kind, *content)
         if kind == "meet":
             thread = ctypes.c_ulong(threading.get_ident())
@@ -98,7 +100,7 @@ def test_an_exception_that_is_thrown_into_the_wait_for_the_agreement_counts(devi
 
     def step():
         if pdev.rank() == 1:
-            errand.Errand._say = say_and_be_interrupted
+            execution.Execution._say = say_and_be_interrupted
         pdev.all_reduce(np.ones(LARGE))
 
     with pytest.raises(TimeoutError) as caught:
@@ -155,11 +157,11 @@ def test_an_abandoned_receiver_is_not_left_waiting_for_a_message_that_is_gone(
 
 def test_an_error_with_no_transfer_agreed_leaves_the_job_alone():
     def step():
-        errand.unpack, real = lambda _: 1 / 0, errand.unpack
+        execution.unpack, real = lambda _: 1 / 0, execution.unpack
         try:
             pdev.all_reduce(1)
         finally:
-            errand.unpack = real
+            execution.unpack = real
 
     with MpiDevice(2) as device:
         with pytest.raises(ZeroDivisionError):

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from parallel_device.mpi import MpiDevice, launching, transfers
+from parallel_device.mpi import MpiDevice
+from parallel_device.mpi.host import launching
+from parallel_device.mpi.worker import transfers
 from tests.mpi.ranks import assert_gone, footprint, script
 
 

@@ -11,7 +11,8 @@ import sys
 import pytest
 
 import parallel_device as pdev
-from parallel_device.mpi import MpiDevice, launching
+from parallel_device.mpi import MpiDevice
+from parallel_device.mpi.host import launching
 from tests.mpi.ranks import assert_gone, command_line, family, footprint, script
 
 ENDINGS = {
@@ -42,7 +43,8 @@ def test_nothing_is_left_behind(tmp_path, ending):
 def test_nothing_is_left_of_a_host_that_is_killed_while_its_workers_start(tmp_path):
     text = """
         import os
-        from parallel_device.mpi import MpiDevice, launching
+        from parallel_device.mpi import MpiDevice
+        from parallel_device.mpi.host import launching
 
         def tell_and_die(launcher, text, tell=launching.Launcher.tell):
             tell(launcher, text)

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from parallel_device.mpi import MpiDevice, transfers
+from parallel_device.mpi import MpiDevice
+from parallel_device.mpi.worker import transfers
 from tests.mpi.ranks import script
 
 

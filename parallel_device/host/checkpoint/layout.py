@@ -9,8 +9,8 @@ from typing import TypeAlias
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import arrays
+from parallel_device.rules.leaves import UnfitLeafError
 from parallel_device.rules.mesh import Group, Mesh
-from parallel_device.rules.trees import UnfitLeafError
 
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[tuple[int, int], ...]

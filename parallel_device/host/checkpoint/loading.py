@@ -17,8 +17,8 @@ from parallel_device.host.checkpoint.manifest import Record
 from parallel_device.host.checkpoint.saving import naming, with_values
 from parallel_device.host.checkpoint.shards import Reader, Stored, can_exist
 from parallel_device.rules import arrays
+from parallel_device.rules.leaves import Array, UnfitLeafError
 from parallel_device.rules.mesh import Mesh
-from parallel_device.rules.trees import Array, UnfitLeafError
 from parallel_device.runtime.member import identified_member
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from parallel_device.host.checkpoint import outline, shards
 from parallel_device.host.checkpoint.layout import Layout, Replicated, Split
 from parallel_device.host.checkpoint.shards import Stored
 from parallel_device.rules.phantom import Phantom
-from parallel_device.runtime.topology import Topology
+from parallel_device.rules.topology import Topology
 
 FORMAT = "parallel-device checkpoint"
 VERSION = 1

@@ -13,7 +13,7 @@ import optree
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.host.checkpoint.layout import Layout, Replicated, Split
-from parallel_device.rules import trees
+from parallel_device.rules.leaves import SCALARS
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ Node: TypeAlias = Slot | Branch | bool | int | float | complex | str | bytes | N
 
 def take_apart(tree: Any, where: str, store: Callable[[Any, str], Slot]) -> Node:
     """The outline of `tree`. `store` gets each leaf that is no plain value, and its name."""
-    if tree is None or type(tree) in trees.SCALARS:
+    if tree is None or type(tree) in SCALARS:
         value: Node = tree
         return value
     branch = _branch(tree)
@@ -196,4 +196,4 @@ def _below(where: str, branch: Branch, key: Any) -> str:
 def _is_plain_key(key: Any) -> bool:
     if type(key) is tuple:
         return all(map(_is_plain_key, key))
-    return key is None or type(key) in trees.SCALARS
+    return key is None or type(key) in SCALARS

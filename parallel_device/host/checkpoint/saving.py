@@ -18,10 +18,10 @@ from parallel_device.host.checkpoint import folder, outline, shards
 from parallel_device.host.checkpoint.layout import Shape, join
 from parallel_device.host.checkpoint.manifest import Manifest, Record
 from parallel_device.host.checkpoint.shards import Stored
-from parallel_device.host.tensor import ParallelTensor, localized
-from parallel_device.host.variable import Variable
+from parallel_device.host.tensors.tensor import ParallelTensor, localized
+from parallel_device.host.tensors.variable import Variable
 from parallel_device.rules import trees
-from parallel_device.rules.trees import Array, UnfitLeafError
+from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf
 from parallel_device.runtime.member import identified_member
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def _take_apart(device: ParallelDevice, state: Any) -> tuple[outline.Node, list[
         leaf = localized(leaf)
         with naming("save", name):
             if isinstance(leaf, np.ndarray | np.generic):
-                leaf = trees.as_leaf(leaf)
+                leaf = as_leaf(leaf)
                 shards.spell_dtype(leaf.dtype)
             elif not isinstance(leaf, ParallelTensor | Variable):
                 raise UnfitLeafError(

@@ -1,0 +1,178 @@
+"""What each device gets for the arguments of a step."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+
+import numpy as np
+import optree
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError
+from parallel_device.host.steps.futures import StepFuture
+from parallel_device.host.tensors import packing
+from parallel_device.host.tensors.tensor import ParallelTensor, localized
+from parallel_device.host.tensors.variable import Variable
+from parallel_device.rules import trees
+from parallel_device.rules.leaves import (
+    SCALARS,
+    Array,
+    UnfitLeafError,
+    describe,
+    read_only,
+    require_plain_elements,
+)
+from parallel_device.rules.trees import Structure
+from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.member import Task
+
+if TYPE_CHECKING:
+    from parallel_device.host.device import ParallelDevice
+
+Placement: TypeAlias = Literal["silent", "warn", "explicit", "silent_for_int32"]
+
+_Source: TypeAlias = Sequence[Any] | StepFuture
+"""One leaf: a value for each device, or the future that will have them."""
+
+_DATA = (ParallelTensor, np.ndarray, StepFuture)
+_PLACE_IT = "Pass device.replicate(...) or device.split(...) of it."
+
+
+def checked_placement(placement: Any) -> Placement:
+    """Check the name of a placement policy."""
+    for policy in get_args(Placement):
+        if isinstance(placement, str) and placement == policy:
+            checked: Placement = policy
+            return checked
+    raise InvalidArgumentError(
+        f"placement must be one of {', '.join(map(repr, get_args(Placement)))}, "
+        f"not {checks.shown(placement)}"
+    )
+
+
+class Arguments:
+    """A step's call, checked and taken apart when it is made, and put together when it begins."""
+
+    __slots__ = ("_context", "_device", "_fn", "_keywords", "_parts", "_positional")
+
+    def __init__(
+        self, device: ParallelDevice, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> None:
+        checks.function(fn, "fn")
+        self._device = device
+        self._fn = fn
+        self._context = contextvars.copy_context()
+        self._positional = len(args)
+        self._keywords: list[str] = []
+        self._parts = [self._take_apart(value, key) for key, value in enumerate(args)]
+        if kwargs is not None:
+            if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+                raise InvalidArgumentError(
+                    f"kwargs must be a dict with string keys, not {checks.shown(kwargs)}"
+                )
+            self._keywords = list(kwargs)
+            self._parts += [self._take_apart(value, key) for key, value in kwargs.items()]
+
+    def tasks(self) -> list[Task]:
+        """Each device's call. Futures among the arguments must have settled."""
+        columns = [self._put_together(*part) for part in self._parts]
+        rows = zip(*columns, strict=True) if columns else [()] * len(self._device)
+        copy_context, fn, count = self._context.copy, self._fn, self._positional
+        if not self._keywords:
+            return [(copy_context(), fn, row, {}) for row in rows]
+        return [
+            (copy_context(), fn, row[:count], dict(zip(self._keywords, row[count:], strict=True)))
+            for row in rows
+        ]
+
+    def _take_apart(self, value: Any, key: int | str) -> tuple[list[_Source], Structure]:
+        if type(value) is ParallelTensor and value.device is self._device:
+            return [value._components], None
+        leaves, structure = [value], None
+        if not isinstance(value, _DATA) and self._holds_data(value):
+            # A container without data is a leaf here, so that it arrives as itself.
+            leaves, structure = optree.tree_flatten(value, lambda x: not self._holds_data(x))
+        sources: list[_Source] = []
+        for index, leaf in enumerate(leaves):
+            try:
+                sources.append(self._source(localized(leaf)))
+            except UnfitLeafError as unfit:
+                raise InvalidArgumentError(f"{self._name(key, structure, index)} {unfit}") from None
+            if self._device._placement == "warn" and isinstance(leaf, np.ndarray):
+                warnings.warn(
+                    f"{self._name(key, structure, index)} is a plain array, "
+                    f"{describe(leaf)}, and is replicated on every device. {_PLACE_IT}",
+                    stacklevel=stacks.warning_level(),
+                )
+        return sources, structure
+
+    def _source(self, leaf: Any) -> _Source:
+        device = self._device
+        if type(leaf) is ParallelTensor:
+            return leaf._components if leaf.device is device else leaf._here()
+        if isinstance(leaf, StepFuture):
+            if leaf.runner is not device._runner:
+                raise UnfitLeafError(
+                    "is a future of another ParallelDevice. Unpack its result on that device first."
+                )
+            return leaf
+        if self._is_foreign_variable(leaf):
+            raise UnfitLeafError(
+                f"is a variable of another ParallelDevice, {leaf.device!r}, whose assignments "
+                "this step could not undo. Make one with this device's variable()."
+            )
+        if isinstance(leaf, np.ndarray):
+            self._require_placeable(leaf)
+            leaf = read_only(leaf)
+        return [leaf] * len(device)
+
+    def _holds_data(self, value: Any) -> bool:
+        if type(value) in SCALARS:
+            return False
+        try:
+            leaves = optree.tree_leaves(value)
+        except RecursionError:  # it contains itself, so it is no tree
+            return False
+        kinds = set(map(type, leaves))
+        return any(issubclass(kind, _DATA) for kind in kinds) or (
+            Variable in kinds and any(map(self._is_foreign_variable, leaves))
+        )
+
+    def _is_foreign_variable(self, leaf: Any) -> bool:
+        """Whether it belongs neither to this device nor to one that encloses it."""
+        return type(leaf) is Variable and leaf.device is not self._device and not leaf._member()
+
+    def _require_placeable(self, array: Array) -> None:
+        require_plain_elements(array)
+        placement = self._device._placement
+        if placement == "explicit" or (placement == "silent_for_int32" and array.dtype != np.int32):
+            raise UnfitLeafError(
+                f"is a plain array, {describe(array)}, which placement={placement!r} "
+                f"refuses. {_PLACE_IT}"
+            )
+
+    def _put_together(self, sources: list[_Source], structure: Structure) -> Sequence[Any]:
+        columns = [
+            packing.unpack(self._device, s.as_argument(), fetch=False)
+            if isinstance(s, StepFuture)
+            else s
+            for s in sources
+        ]
+        if structure is None:
+            return columns[0]
+        return [structure.unflatten(leaves) for leaves in zip(*columns, strict=True)]
+
+    def _name(self, key: int | str, structure: Structure, index: int) -> str:
+        """`args[1]["w"] (params of train)`."""
+        if isinstance(key, str):
+            return trees.path(f'kwargs["{key}"]', structure, index)
+        where = trees.path(f"args[{key}]", structure, index)
+        with contextlib.suppress(TypeError, ValueError, IndexError, AttributeError):
+            parameter = list(inspect.signature(self._fn).parameters)[key]
+            return f"{where} ({parameter} of {self._fn.__name__})"
+        return where

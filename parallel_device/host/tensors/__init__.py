@@ -1,0 +1,1 @@
+"""Values that have a part on each device."""

@@ -1,0 +1,1 @@
+"""The host's side: starting workers, and a proxy for each."""

@@ -1,0 +1,38 @@
+"""What the host holds in place of data that lives in a worker."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from parallel_device.rules.leaves import Array
+from parallel_device.rules.phantom import Phantom
+
+if TYPE_CHECKING:
+    from parallel_device.mpi.host.job import Job
+
+
+class Handle(Phantom):
+    """One component of a tensor. Dropping it frees the worker's array.
+
+    Threads that race on `local` or `is_there` only repeat a transfer.
+    """
+
+    __slots__ = ("is_there", "job", "key", "local", "rank")
+
+    def __init__(self, shape: Any, dtype: Any, rank: int, key: int) -> None:
+        self._shape, self._dtype = shape, dtype
+        self.rank = rank
+        self.key = key  # the host's are positive, and the worker's own negative
+        self.job: Job | None = None  # once the host has it
+        self.local: Array | None = None  # the host's copy, if it made or fetched one
+        self.is_there = key < 0
+
+    def __reduce__(self) -> Any:
+        return Handle, (self._shape, self._dtype, self.rank, self.key)
+
+    def __del__(self) -> None:
+        if self.job is not None:
+            self.job.freed[self.rank].append(self.key)
+
+    def __repr__(self) -> str:
+        return f"<remote {self._dtype}{list(self._shape)}>"

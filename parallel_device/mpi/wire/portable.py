@@ -1,0 +1,215 @@
+"""Errors, lines and calls in forms that can cross to another process."""
+
+import contextlib
+import traceback
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, NamedTuple, cast
+
+import tblib
+
+from device_thread import checks
+from parallel_device.mpi.wire.packing import Packed, pack, unpack
+from parallel_device.runtime.failures.stacks import Site
+from parallel_device.runtime.member import Call, Member
+
+_MAX_CHAIN = 16
+
+
+class _Code(NamedTuple):
+    """As much of a code object as a `Site` needs."""
+
+    co_filename: str
+    co_name: str
+
+
+def site(place: Site | None) -> Site | None:
+    """A site that pickles."""
+    return place and cast(Site, (_Code(place[0].co_filename, place[0].co_name), place[1]))
+
+
+class CallRecord(NamedTuple):
+    """A worker's call."""
+
+    name: str
+    text: str
+    site: Site | None
+
+    @classmethod
+    def of(cls, call: Call) -> "CallRecord":
+        """On the worker."""
+        return cls(call.name, str(call), site(call.site))
+
+
+class RemoteCall(Call):
+    """On the host, a call that the member's worker made."""
+
+    __slots__ = ("_text",)
+
+    def __init__(self, member: Member, record: CallRecord) -> None:
+        self.member = member
+        self.name, self._text, self.site = record
+        self.options, self.rule, self.span = {}, None, None
+
+    def __str__(self) -> str:
+        return self._text
+
+
+@dataclass
+class ErrorRecord:
+    """An exception with its traceback and causes, whether or not it can be pickled."""
+
+    whole: Packed | None
+    kind: Packed | None
+    name: tuple[str, str]
+    text: str
+    arguments: Packed | None
+    attributes: dict[str, Packed | None]
+    frames: list[Any]  # flat, since a traceback may be deeper than recursion can go
+    cause: "ErrorRecord | None"
+    context: "ErrorRecord | None"
+    suppress_context: bool
+    group: "tuple[str, list[ErrorRecord]] | None"  # an exception group's message and members
+
+    @classmethod
+    def of(cls, error: BaseException, depth: int = 0) -> "ErrorRecord":
+        """On the worker."""
+        cause, context = (
+            cls.of(link, depth + 1) if link is not None and depth < _MAX_CHAIN else None
+            for link in (error.__cause__, None if error.__suppress_context__ else error.__context__)
+        )
+        kind, group = type(error), None
+        if isinstance(error, BaseExceptionGroup) and depth < _MAX_CHAIN:
+            group = error.message, [cls.of(member, depth + 1) for member in error.exceptions]
+        return cls(
+            _try_pack(error),
+            _try_pack(kind),
+            (kind.__module__, kind.__qualname__),
+            _text(error),
+            _try_pack(error.args),
+            {name: _try_pack(value) for name, value in vars(error).items()},
+            _frames(error.__traceback__),
+            cause,
+            context,
+            error.__suppress_context__,
+            group,
+        )
+
+    def rebuild(self) -> BaseException:
+        """On the host: the same class and message, and as many attributes as could travel."""
+        error = self._regrouped() or self._unpickled() or self._assembled() or self._stand_in()
+        error = error[0]
+        for name, value in (
+            ("__cause__", self.cause and self.cause.rebuild()),
+            ("__context__", self.context and self.context.rebuild()),
+            ("__suppress_context__", self.suppress_context),
+            ("__traceback__", _traceback(self.frames)),
+        ):
+            getattr(BaseException, name).__set__(error, value)  # even if its class is frozen
+        return cast(BaseException, error)
+
+    # Each gives the error in a list, because an exception may be false.
+
+    def _regrouped(self) -> Any:
+        """A group, whose members would lose their tracebacks in a pickle."""
+        if self.group is None:
+            return None
+        arguments = self.group[0], [member.rebuild() for member in self.group[1]]
+        try:
+            error = BaseExceptionGroup.__new__(unpack(cast(Packed, self.kind)), *arguments)
+        except Exception:
+            error = BaseExceptionGroup(*arguments)
+        self._restore_attributes(error)
+        return [error]
+
+    def _unpickled(self) -> Any:
+        with contextlib.suppress(Exception):
+            error = unpack(cast(Packed, self.whole))
+            if _text(error) == self.text:  # an `__init__` may have formatted its message twice
+                return [error]
+        return None
+
+    def _assembled(self) -> Any:
+        """An instance made without `__init__`."""
+        with contextlib.suppress(Exception):
+            kind = unpack(cast(Packed, self.kind))
+            error = kind.__new__(kind)
+            arguments = (self.text,)
+            with contextlib.suppress(Exception):
+                arguments = unpack(cast(Packed, self.arguments))
+            cast(Any, BaseException.args).__set__(error, arguments)
+            self._restore_attributes(error)
+            str(error)  # it may need an attribute that could not travel
+            return [error]
+        return None
+
+    def _stand_in(self) -> Any:
+        module, name = self.name
+        error = type(name, (Exception,), {"__module__": module})(self.text)
+        self._restore_attributes(error)
+        return [error]
+
+    def _restore_attributes(self, error: BaseException) -> None:
+        for name, packed in self.attributes.items():
+            with contextlib.suppress(Exception):
+                vars(error)[name] = unpack(cast(Packed, packed))
+
+
+@dataclass
+class Failure:
+    """How a worker's member has fared, in a step that has stopped."""
+
+    error: ErrorRecord | None
+    precedence: int
+    caught: bool
+    cancelled_in: CallRecord | None
+    recent: list[CallRecord]
+
+    @classmethod
+    def of(cls, member: Member) -> "Failure":
+        """On the worker."""
+        error = None if member.error is None else ErrorRecord.of(member.error)
+        cancelled_in = CallRecord.of(member.cancelled_in) if member.cancelled_in else None
+        recent = list(map(CallRecord.of, member.recent))
+        return cls(error, member.precedence, member.caught, cancelled_in, recent)
+
+    def apply(self, member: Member) -> None:
+        """On the host, make `member` say the same, and stop its step."""
+        error = self.error.rebuild() if self.error else None
+        with member.step.lock:
+            if member.abandoned:
+                return
+            member.error, member.precedence = error, self.precedence
+            member.cancelled_in = self.cancelled_in and RemoteCall(member, self.cancelled_in)
+            member.recent.clear()
+            member.recent.extend(RemoteCall(member, record) for record in self.recent)
+        member.step.stop()
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return checks.shown(error)
+
+
+def _frames(head: TracebackType | None) -> list[Any]:
+    return [
+        tblib.Traceback(TracebackType(None, frame, frame.f_lasti, line or 0)).to_dict()
+        for frame, line in traceback.walk_tb(head)
+    ]
+
+
+def _traceback(frames: list[Any]) -> TracebackType | None:
+    head = None
+    for frame in reversed(frames):
+        entry = tblib.Traceback.from_dict(frame).as_traceback()
+        entry.tb_next, head = head, entry
+    return head
+
+
+def _try_pack(value: Any) -> Packed | None:
+    try:
+        return pack(value)
+    except Exception:
+        return None

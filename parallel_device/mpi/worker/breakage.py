@@ -1,0 +1,60 @@
+"""What a worker does when it fails in a transfer that has been agreed.
+
+MPI cannot take a transfer back. A posted receive would write to freed memory, a posted send would
+match a later receive, and the peers would wait for ever. So the job must end.
+"""
+
+import os
+import sys
+import threading
+import traceback
+from types import TracebackType
+from typing import NoReturn
+
+from device_thread.errors import Precedence, brief
+from parallel_device.mpi.wire.channel import Channel
+from parallel_device.mpi.wire.portable import CallRecord, ErrorRecord, Failure
+from parallel_device.runtime.failures import outcomes, stacks
+from parallel_device.runtime.member import this_thread
+
+_NOTE = (
+    "This happened in a transfer between workers, which MPI cannot cancel, so the workers are "
+    "gone. Call device.restart(), and load a checkpoint."
+)
+
+
+def end_job(channel: Channel, error: BaseException, number: int = 0) -> NoReturn:
+    """Tell the host, which hangs up on all workers. `number` is that of the errand, if any.
+
+    The thread stays here until the process exits, so the traceback keeps MPI's buffers alive.
+    """
+    try:
+        outcomes.add_note(error, _NOTE)
+        record = ErrorRecord.of(_with_callers(error))
+        recent = list(map(CallRecord.of, member.recent)) if (member := this_thread.member) else []
+        failure = Failure(record, Precedence.OWN, False, None, recent)
+        channel.send("broken", number, brief(error), failure)
+        # Were it to exit now, the host might hear of a lost worker before it heard why.
+        threading.Event().wait()
+    finally:
+        crash()
+
+
+def crash() -> NoReturn:
+    """Print the error that is being handled, if that can be done, and exit."""
+    try:
+        traceback.print_exc(file=sys.__stderr__)
+    finally:
+        os._exit(1)
+
+
+def _with_callers(error: BaseException) -> BaseException:
+    """Give `error` the traceback that it would have had on its way out through the user's code."""
+    head = error.__traceback__
+    assert head is not None
+    # The first frame is a handler's, and the second that of the block which it guards.
+    head = head.tb_next or head
+    for frame, line in traceback.walk_stack(head.tb_frame.f_back):
+        if frame.f_code.co_filename != threading.__file__:
+            head = TracebackType(head, frame, frame.f_lasti, line)
+    return stacks.trimmed(BaseException.with_traceback(error, head))

@@ -1,0 +1,101 @@
+"""The kinds of value that can be data: arrays, scalars and phantoms."""
+
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from device_thread import checks
+from device_thread.errors import InvalidArgumentError
+from parallel_device.rules.phantom import Phantom
+
+Array: TypeAlias = NDArray[Any]
+Leaf: TypeAlias = Any
+"""A plain array, a NumPy scalar, a Python scalar or a `Phantom`."""
+
+NUMBERS = (bool, int, float, complex)
+"""Python's numbers, in the order in which they promote."""
+SCALARS = frozenset((*NUMBERS, str, bytes))
+
+
+class PerDevice(ABC):
+    """Something that has one value on each device, and in device code stands for that value."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _here(self) -> Any:
+        """The value on the calling device."""
+
+
+def local(value: Any) -> Any:
+    """An option's value on the calling device, if it has one on each."""
+    try:
+        return value._here() if isinstance(value, PerDevice) else value
+    except UnfitLeafError as unfit:
+        raise InvalidArgumentError(f"an option {unfit}") from None
+
+
+class UnfitLeafError(Exception):
+    """A leaf cannot be data. The text goes on from the leaf's name, which the catcher knows."""
+
+
+def as_leaf(value: Any) -> Leaf:
+    """Return `value` as a plain array or scalar, sharing its memory."""
+    if type(value) in SCALARS or isinstance(value, Phantom):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        require_plain_elements(value)
+        if isinstance(value, np.generic) or type(value) is np.ndarray:
+            return value
+        if isinstance(value, np.memmap | np.recarray):
+            return np.asarray(value)
+        raise UnfitLeafError(
+            f"is a {type(value).__name__}, whose meaning would be lost. Pass np.asarray(...) of it."
+        )
+    if isinstance(value, PerDevice):
+        return as_leaf(value._here())
+    raise UnfitLeafError(
+        f"is {checks.shown(value)}, of type {type(value).__name__}, and not an array or a scalar. "
+        "Convert it with np.asarray, or register its class with optree."
+    )
+
+
+def require_plain_elements(array: Array | np.generic) -> None:
+    """Refuse arrays whose elements cannot be made read-only or would lose their mask."""
+    if array.dtype.hasobject and array.dtype.kind != "T":  # "T" is NumPy's own text dtype
+        raise UnfitLeafError(
+            f"is an object array of shape {array.shape}, and devices would share its objects. "
+            "Give it a numeric or text dtype with astype."
+        )
+    # Touching `np.ma` would import it, and until somebody has, there are no masked arrays.
+    if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):
+        raise UnfitLeafError(
+            f"is a masked array of shape {array.shape}, and its mask would be lost. "
+            "Pass its .filled(...) values, or its data and mask as two arrays."
+        )
+
+
+def read_only(array: Array) -> Array:
+    """A view through which `array` cannot be written. Its own flags stay as they are."""
+    if isinstance(array, Phantom):
+        return array
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+def describe(leaf: Leaf) -> str:
+    """A leaf's type without its values: `float32[4, 3]`, or `int` for a Python scalar."""
+    if type(leaf) in SCALARS:
+        return type(leaf).__name__
+    return f"{'phantom ' * (type(leaf) is Phantom)}{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"
+
+
+def size_in_bytes(leaf: Leaf) -> int:
+    """The size of a leaf's data."""
+    if type(leaf) in SCALARS:
+        return len(leaf) if isinstance(leaf, str | bytes) else np.dtype(type(leaf)).itemsize
+    return int(leaf.nbytes)

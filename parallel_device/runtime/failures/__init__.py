@@ -1,0 +1,1 @@
+"""Explaining a failure from plain records, wherever its devices ran."""

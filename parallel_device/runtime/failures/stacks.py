@@ -1,0 +1,202 @@
+"""Places in the user's code, as opposed to ours: lines, stacks and tracebacks."""
+
+import contextlib
+import gc
+import importlib
+import operator
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from traceback import StackSummary, TracebackException
+from types import CodeType, FrameType
+from typing import TypeAlias, TypeVar, cast
+
+import numpy as np
+
+import device_thread.thread
+
+T = TypeVar("T")
+Site: TypeAlias = tuple[CodeType, int]
+"""A function and a line. It keeps no frame alive, and so no data."""
+Stack: TypeAlias = tuple[Site, ...]
+"""Outermost first."""
+
+_GROUND = os.path.dirname(device_thread.__file__) + os.sep
+_BOTTOM = device_thread.thread.__file__  # below it on a worker's stack, nothing is the user's
+_OURS = (str(Path(__file__).parents[2]) + os.sep, _GROUND)
+_INSTALLED = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(np.__path__[0]) + os.sep)
+_MAX_FRAMES = 12  # of one stack
+_MAX_STACKS = 4  # on one error; past those, each place gets a line
+_MAX_PLACES = 12
+
+
+def is_ours(filename: str) -> bool:
+    """Whether a source file belongs to the library."""
+    return filename.startswith(_OURS)
+
+
+def is_installed(filename: str) -> bool:
+    """Whether a source file belongs to the standard library or to an installed package."""
+    return filename.startswith(_INSTALLED)
+
+
+def caller(skip: int = 1) -> Site | None:
+    """The user's line that led here, from `skip` frames up. `None` if this thread has none."""
+    frame: FrameType | None = sys._getframe(skip + 1)
+    while frame is not None:
+        code = frame.f_code
+        if not code.co_filename.startswith(_OURS):
+            return code, frame.f_lineno
+        if code.co_filename == _BOTTOM:
+            break
+        frame = frame.f_back
+    return None
+
+
+def warning_level() -> int:
+    """The `stacklevel` at which a warning from the calling function blames the user's line."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, file in enumerate(files, 1) if not is_ours(file)), 1)
+
+
+def of_threads(idents: Iterable[int | None]) -> list[Stack]:
+    """The user's part of the stack of each of these worker threads, right now."""
+    running = innermost()
+    # Our own entry leads back to this frame, and would make a cycle with its variable.
+    running[threading.get_ident()] = sys._getframe(1)
+    return [_of_worker(running.get(ident or 0)) for ident in idents]
+
+
+def by_thread_name(idents: Mapping[str, int | None] | None = None) -> list[str]:
+    """`notes` on where these threads are, or else all worker threads."""
+    threads = (
+        [(t.name, t.ident) for t in threading.enumerate()] if idents is None else idents.items()
+    )
+    found = of_threads(ident for _, ident in threads)
+    return notes(zip((name for name, _ in threads), found, strict=True), _few)
+
+
+def notes(stacks: Iterable[tuple[T, Stack]], listing: Callable[[list[T]], str]) -> list[str]:
+    """Notes for an error that say who is where. Those with the same stack share one."""
+    alike: dict[Stack, list[T]] = {}
+    for who, stack in stacks:
+        if stack:
+            alike.setdefault(stack, []).append(who)
+    texts = [
+        f"Stack of {listing(alike[stack])} (most recent call last):\n{_show_stack(stack)}"
+        for stack in list(alike)[:_MAX_STACKS]
+    ]
+    places: dict[str, list[T]] = {}
+    for stack in list(alike)[_MAX_STACKS:]:
+        places.setdefault(show(stack[-1]), []).extend(alike[stack])
+    lines = [f"  {listing(who)}  {place}" for place, who in places.items()]
+    if len(lines) > _MAX_PLACES:
+        lines[_MAX_PLACES:] = [f"  and {len(lines) - _MAX_PLACES} more places"]
+    return [*texts, "\n".join(["Other running devices:", *lines])] if lines else texts
+
+
+def raised_at(error: BaseException) -> Site | None:
+    """The innermost line in the traceback of `error`, outside installed code if there is one."""
+    found = _users((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+    written = [site for site in found if not is_installed(site[0].co_filename)]
+    return (written or found)[-1] if found else None
+
+
+def trimmed(error: BaseException) -> BaseException:
+    """Drop our own frames from the start of a traceback, and return `error`."""
+    entry = error.__traceback__
+    while entry is not None and is_ours(entry.tb_frame.f_code.co_filename):
+        entry = entry.tb_next
+    return error if entry is None else BaseException.with_traceback(error, entry)
+
+
+def show(site: Site | None) -> str:
+    """`train.py:31 in step`."""
+    if site is None:
+        return ""
+    code, line = site
+    return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"
+
+
+def innermost() -> dict[int, FrameType]:
+    """The frame that each thread is in, by the thread's id."""
+    # The result leads back to this frame, so a variable for it would make a cycle.
+    return _without_collection(sys._current_frames)
+
+
+def walk(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+    """`frame` and then its callers, each with its line."""
+    while frame is not None:
+        yield frame, frame.f_lineno or 0
+        frame = _without_collection(partial(getattr, frame, "f_back"))
+
+
+def error_text(error: BaseException, *, internals: bool = False) -> str:
+    """`error` as Python would print it, but without our own frames unless `internals`."""
+    reports = [TracebackException.from_exception(error)]  # a tree: it has already cut any cycle
+    for each in () if internals else reports:
+        each.stack = users_frames(each.stack)
+        reports += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
+    return "".join(reports[0].format()).removesuffix("\n")
+
+
+def users_frames(stack: StackSummary) -> StackSummary:
+    """`stack` without our frames, nor those of the standard library that we call users through."""
+    return StackSummary.from_list(
+        [
+            frame
+            for frame in stack
+            if not is_ours(frame.filename)
+            and not frame.filename.startswith("<frozen importlib")
+            and frame.filename not in (importlib.__file__, contextlib.__file__)
+        ]
+    )
+
+
+def chain(error: BaseException) -> Iterator[BaseException]:
+    """An error, and all that it was raised from or holds."""
+    seen, left = set(), [error]
+    while left:
+        each = left.pop()
+        if id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            left += (link for link in (each.__cause__, each.__context__) if link is not None)
+            left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+
+
+def _of_worker(frame: FrameType | None) -> Stack:
+    found = [(each.f_code, line) for each, line in walk(frame)]
+    while found and not found.pop()[0].co_filename.startswith(_GROUND):
+        pass  # the standard library's start of the thread
+    return _users(reversed(found))
+
+
+def _show_stack(stack: Stack) -> str:
+    rows = [(code.co_filename, line, code.co_name, None) for code, line in stack[-_MAX_FRAMES:]]
+    return "".join(StackSummary.from_list(rows).format()).rstrip()
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _users(sites: Iterable[Site]) -> Stack:
+    return tuple(site for site in sites if not is_ours(site[0].co_filename))
+
+
+def _without_collection(read: Callable[[], T]) -> T:
+    # Python 3.11 may collect garbage in the middle of reading another thread's frames. A finalizer
+    # can then let that thread run on, and the read deadlocks or follows a frame that is gone.
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return read()
+    try:
+        # One call into C, as `read` is C too, so that no other thread finds the collector off.
+        return cast(T, list(map(operator.call, (gc.disable, read, gc.enable)))[1])
+    except BaseException:
+        gc.enable()
+        raise

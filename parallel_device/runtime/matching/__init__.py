@@ -1,0 +1,1 @@
+"""How collectives find their groups, and messages their receives."""

@@ -1,0 +1,1 @@
+"""Recording what devices do, and writing it out."""

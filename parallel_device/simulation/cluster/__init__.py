@@ -1,0 +1,1 @@
+"""Clusters: describing, storing and measuring them."""

@@ -1,0 +1,111 @@
+"""What the soak does to a run on real threads."""
+
+import contextlib
+import itertools
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from device_thread import DeviceThread
+from device_thread.errors import (
+    CancelledError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    MismatchError,
+)
+from parallel_device import ParallelDevice, all_reduce
+from parallel_device.runtime.backend import Backend
+from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.member import Call, Member
+from parallel_device.runtime.pace import Pace
+from parallel_device.runtime.step import Step
+from parallel_device.runtime.threads import ThreadBackend
+from parallel_device.stress.trial import Layout
+
+CANCEL, TIMEOUT, RIVAL = "a cancellation", "a timeout", "a second host"
+DISTURBANCES = ("random delays", CANCEL, TIMEOUT, RIVAL)
+_DELAYS_A_RUN = 20  # on average, so that a long program is not slowed without bound
+_MAX_DELAY = 0.001
+
+
+class Disturbance(Pace):
+    """Delays devices at random, and may stop the step at one of a calm run's `points`."""
+
+    def __init__(self, kind: str, points: int, seed: int) -> None:
+        self.kind = kind
+        self.points = itertools.count()  # devices share it and `_random`; each use is one step
+        self.injected: type[Exception] | None = None  # set by the one device that draws the target
+        self._random = random.Random(seed)
+        self._chance = min(0.5, _DELAYS_A_RUN / points) if points else 0
+        self._target = self._random.randrange(max(points, 1))
+
+    def explains(self, error: BaseException) -> bool:
+        """Whether `error` is the injected one, or came of it."""
+        # Steps that wait behind one that timed out are cancelled.
+        kinds = (self.injected, CancelledError) if self.injected else ()
+        return any(isinstance(each, kinds) for each in stacks.chain(error))
+
+    def on_checkpoint(self, call: Call, leaves: list[Any] | None) -> None:
+        self._disturb(call.member.step)
+
+    def on_return(self, member: Member) -> None:
+        self._disturb(member.step)
+
+    def _disturb(self, step: Step) -> None:
+        if self._random.random() < self._chance:
+            time.sleep(self._random.random() * _MAX_DELAY)
+        if next(self.points) != self._target:
+            return
+        if self.kind == CANCEL:
+            self.injected = CancelledError
+            step.cancellation.start_cancel()
+        elif self.kind == TIMEOUT:
+            self.injected = DeadlineExceededError
+            step.expire(f"{step.title} was given a timeout by the soak")
+
+
+class _Backend(ThreadBackend):
+    pace: Pace
+
+    def launch(self, step: Step) -> None:
+        step.pace = self.pace
+        super().launch(step)
+
+
+class DisturbedDevice(ParallelDevice):
+    """Real threads, with a disturbance in every step."""
+
+    def __init__(self, layout: Layout, pace: Pace) -> None:
+        self._pace = pace
+        super().__init__(layout if isinstance(layout, int) else dict(layout), seed=0)
+
+    def _open_backend(
+        self, blas_threads: int | None, initializer: Callable[[], object] | None
+    ) -> Backend:
+        backend = _Backend(self._topology, blas_threads, initializer)
+        backend.pace = self._pace
+        return backend
+
+
+@contextlib.contextmanager
+def second_host(device: ParallelDevice) -> Iterator[None]:
+    """Run steps from another thread. They take no step number, so `rng()` is as it was."""
+    done = threading.Event()
+
+    def compete() -> None:
+        # The program may close the device, or fail a step that ours waits behind.
+        with contextlib.suppress(FailedPreconditionError, CancelledError):
+            while not done.wait(_MAX_DELAY):
+                sums = device.collect(all_reduce, 1, step_id=0)
+                if sums != [len(device)] * len(device):
+                    raise MismatchError(f"a second host's all_reduce(1) gave {sums}")
+
+    with contextlib.closing(DeviceThread("second host")) as thread:
+        thread.start_execute(compete)
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()

@@ -1,0 +1,70 @@
+"""Threads and memory that a program leaves behind, run after run."""
+
+import contextlib
+import gc
+import itertools
+import threading
+import time
+import tracemalloc
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_LEAKED_BYTES_A_RUN = 1024
+_LEAKED_BYTES = 128 << 10  # in all: NumPy's cache of small buffers fills over many runs
+
+
+class _Census(NamedTuple):
+    runs: int
+    threads: set[threading.Thread]
+    memory: dict[str, int]  # bytes, by the line that allocated them
+    total: int
+
+
+class Leaks:
+    """A leak is growth from each of the last three counts to the next. A full cache has none."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._known = set(threading.enumerate())
+        self._counts: list[_Census] = []
+
+    def count(self, runs: int) -> None:
+        deadline = time.monotonic() + self._patience
+        for thread in set(threading.enumerate()) - self._known:
+            with contextlib.suppress(RuntimeError, AssertionError):  # Python did not start it
+                thread.join(max(deadline - time.monotonic(), 0))
+        self._known = set(threading.enumerate())
+        gc.collect()
+        lines = tracemalloc.take_snapshot().statistics("lineno")
+        own = (__file__, tracemalloc.__file__)  # where all that a census keeps is allocated
+        memory = {str(s.traceback): s.size for s in lines if s.traceback[0].filename not in own}
+        self._counts = [
+            *self._counts[-2:],
+            _Census(runs, self._known, memory, sum(memory.values())),
+        ]
+
+    def found(self) -> Iterator[tuple[str, str]]:
+        if len(self._counts) < 3:
+            return
+        first, _, last = self._counts
+        pairs, runs = list(itertools.pairwise(self._counts)), last.runs - first.runs
+        if all(len(b.threads) > len(a.threads) for a, b in pairs):
+            names = sorted(thread.name for thread in last.threads - first.threads)
+            text = f"{runs} runs left {len(names)} threads running, such as {', '.join(names[:3])}."
+            yield "thread_leak", f"{text} End them in `finally` or `with`."
+        if last.total - first.total > _LEAKED_BYTES and all(
+            b.total - a.total > _LEAKED_BYTES_A_RUN * (b.runs - a.runs) for a, b in pairs
+        ):
+            each = (last.total - first.total) // runs
+            line = max(last.memory, key=lambda at: last.memory[at] - first.memory.get(at, 0))
+            yield "memory_leak", f"memory grows by {each:,} bytes a run, most of all from {line}"
+
+
+@contextlib.contextmanager
+def tracing_memory() -> Iterator[None]:
+    """Have `tracemalloc` on within the block."""
+    with contextlib.ExitStack() as stack:
+        if not tracemalloc.is_tracing():
+            tracemalloc.start()
+            stack.callback(tracemalloc.stop)
+        yield

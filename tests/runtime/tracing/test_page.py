@@ -1,0 +1,206 @@
+"""The trace page, as a user sees it in Chromium."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import parallel_device as pdev
+from parallel_device.runtime.tracing.events import Event
+from parallel_device.runtime.tracing.page import Section, render
+
+# The middle of a patch of the canvas that has the colour which the legend gives to a look.
+FIND = """async (look) => {
+    await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
+    const entry = document.querySelector(`#legend [data-look=${look}]`);
+    const wanted = getComputedStyle(entry, "::before").backgroundColor.match(/\\d+/g).map(Number);
+    const canvas = document.querySelector("canvas"), corner = canvas.getBoundingClientRect();
+    const { data, width } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    const has = (at) => [...wanted, 255].every((value, band) => data[4 * at + band] === value);
+    for (let at = 0; at < data.length / 4; at++) {
+        if (data[4 * at] !== wanted[0]) continue;
+        if ([0, 3, 6].every((x) => [0, 1, 2].every((y) => has(at + x + y * width))))
+            return [corner.x + (at % width) + 4, corner.y + Math.floor(at / width) + 1];
+    }
+}"""
+
+
+def missing(what):
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must test the trace page, which needs {what}")
+    pytest.skip(f"the trace page's tests need {what}")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or missing("Chromium")
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError:
+        missing("playwright")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=path,
+            chromium_sandbox=os.geteuid() != 0,  # Chromium has no sandbox for root
+            args=["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"],
+        )
+        yield browser
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    return browser.new_page(offline=True, viewport={"width": 1000, "height": 600})
+
+
+@pytest.fixture
+def show(tab, tmp_path):
+    """Opens run.html, written first if it is given. It may load nothing, and log no error."""
+    file = tmp_path / "run.html"
+    complaints = []
+    listeners = {
+        "pageerror": lambda error: complaints.append(error),
+        "console": lambda message: message.type == "error" and complaints.append(message.text),
+        "request": lambda request: request.url == file.as_uri() or complaints.append(request.url),
+    }
+    for name, listener in listeners.items():
+        tab.on(name, listener)
+
+    def show(events=None, labels=("CPU:0",), title="run", **options):
+        if events is not None:
+            file.write_text(render(events, labels, title=title, **options))
+        tab.goto(file.as_uri())
+        return tab
+
+    yield show
+    for name, listener in listeners.items():
+        tab.remove_listener(name, listener)
+    assert complaints == []
+
+
+def event(kind, name, start, end, depth=0, rank=0, ending="ok", detail=""):
+    return Event(rank, kind, name, start, end, 0, None, ending, detail, depth, 0)
+
+
+def hover(page, look):
+    page.mouse.move(*page.evaluate(FIND, look))
+    assert page.is_visible("#tooltip")
+    return page.text_content("#tooltip")
+
+
+def test_each_kind_of_time_has_its_legends_colour_and_its_details(show):
+    page = show(
+        [
+            event("step", "train", 0, 10, ending="failed", detail="MismatchError"),
+            event("span", "forward", 1, 3, 1),
+            event("call", "all_reduce", 3, 7, 1, detail="all_reduce(op='max')"),
+            event("wait", "wait", 4, 6, 2),
+            event("call", "gather", 8, 10, 1, ending="failed", detail="gather()\nMismatchError"),
+        ]
+    )
+    for compact in False, True:
+        page.set_checked("#compact", compact)
+        assert hover(page, "compute").startswith("train")
+        assert hover(page, "span") == "forward\nCPU:0 · step 0 · 2.00 s from 1.00 s"
+        assert hover(page, "call").endswith("all_reduce(op='max')")
+        assert hover(page, "wait").startswith("waiting in all_reduce")
+        assert hover(page, "failed").startswith("gather · failed")
+    assert page.is_hidden("#notice")
+
+
+def test_the_wheel_zooms_a_drag_pans_and_fit_undoes_both(show):
+    page = show([event("step", "train", 0, 8)])
+    page.click("#zoom-in")
+    assert page.text_content("#range") == "2.00 s to 6.00 s"
+    x, y = page.evaluate(FIND, "compute")
+    page.mouse.move(x, y)
+    page.mouse.down()
+    page.mouse.move(x + 700, y)
+    page.mouse.up()
+    assert page.text_content("#range") == "0.00 s to 4.00 s"
+    page.mouse.wheel(0, 1000)
+    page.wait_for_selector("#range:text-is('0.00 s to 8.00 s')")
+    page.keyboard.press("+")
+    page.keyboard.press("0")
+    assert page.text_content("#range") == "0.00 s to 8.00 s"
+    assert page.is_hidden("#failure")
+
+
+def test_a_real_failure_is_found_before_an_error_that_was_caught(show, tmp_path):
+    def step():
+        with pytest.raises(KeyError), pdev.span("caught"):
+            raise KeyError
+        pdev.barrier()
+        with pdev.span("divide"):
+            1 / (pdev.rank() - 1)
+        pdev.barrier()
+
+    with (
+        pdev.ParallelDevice(3) as device,
+        pytest.raises(ZeroDivisionError),
+        device.trace(tmp_path / "run.html"),
+    ):
+        device.execute(step)
+    page = show()
+    page.click("#failure")
+    details = page.text_content("#selection")
+    assert details.startswith("divide · failed\nCPU:1 · step 0 · test_trace_page.py:")
+    assert details.endswith("ZeroDivisionError: division by zero")
+    page.click("#failure")
+    assert page.text_content("#selection").startswith("caught")
+
+
+@pytest.mark.parametrize("lanes", [2, 2000])
+def test_one_failure_is_found_among_100_000_events(show, lanes):
+    calls = 100_000 // lanes
+    events = [event("step", "train", 0, calls, rank=rank) for rank in range(lanes)]
+    for at in range(calls):
+        events += [event("call", "shift", at, at + 0.5, 1, rank) for rank in range(lanes)]
+    events[-1] = events[-1]._replace(name="needle", ending="failed")
+    page = show(events, [f"CPU:{rank}" for rank in range(lanes)], dropped=1234)
+    assert f"{100_000 + lanes:,} events" in page.text_content("#summary")
+    assert page.inner_text("#notice").startswith("1,234 earlier events dropped")
+    page.keyboard.press("f")
+    assert hover(page, "failed").startswith(f"needle · failed\nCPU:{lanes - 1} ")
+
+
+@pytest.mark.parametrize(
+    "text", ["</script><img src=x>", "<!--<script>", "$data &amp; \\ \"'", "a\ud800b \u2028 🙂 \0"]
+)
+def test_labels_stay_text(show, text):
+    events = [event("step", text, 0, 1, ending="failed", detail=text)]
+    page = show(events, [text], title=text, section=Section(text, "<svg></svg>"))
+    page.click("#failure")
+    codes = page.evaluate("[...selection.textContent].map((letter) => letter.codePointAt(0))")
+    assert "".join(map(chr, codes)).count(text) == 3
+    assert page.text_content("h1")[0] == page.text_content("h2")[0] == text[0]
+    assert page.locator("img, h1 *, h2 *, pre *").count() == 0
+
+
+@pytest.mark.parametrize(("length", "shown"), [(0, "0 ns"), (3e-6, "3.00 µs"), (18e3, "5.00 h")])
+def test_virtual_time_may_be_of_any_size(show, length, shown):
+    page = show(
+        [
+            event("step", "train", 0, length),
+            event("call", "first", length, length, 1),
+            event("call", "second", length, length, 1, ending="failed"),
+        ]
+    )
+    assert page.text_content("#summary") == f"1 device, 3 events, {shown}"
+    page.click("#failure")
+    assert page.text_content("#selection").startswith("second · failed\nCPU:0 · step 0 · 0 ns")
+
+
+def test_an_empty_trace_says_so_and_a_section_shows_its_chart(show):
+    chart = '<svg width="90" height="40"><text y="20">2 &lt; 3 µs</text></svg>'
+    page = show([], section=Section("Scaling", chart))
+    assert page.is_visible("#notice") and "No step ran" in page.inner_text("#notice")
+    assert page.is_visible("section svg")
+    assert page.text_content("section") == "Scaling2 < 3 µs"
+
+
+def test_the_page_is_loaded_only_when_it_is_used():
+    code = "import sys, parallel_device.cli; print([m for m in sys.modules if 'trace_page' in m])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
