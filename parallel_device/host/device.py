@@ -8,20 +8,19 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
 from types import TracebackType
 from typing import Any, Never, Self
 
 from device_thread import checks
-from device_thread.cancellation import CancellationManager, optional_manager
+from device_thread.cancellation import CancellationManager
 from device_thread.errors import InvalidArgumentError
 from device_thread.log import log
 from parallel_device.host.map import chunks
 from parallel_device.host.map.results import Output, Total
-from parallel_device.host.steps.arguments import Arguments, Placement, checked_placement
-from parallel_device.host.steps.request import Request
+from parallel_device.host.steps.arguments import Placement, checked_placement
+from parallel_device.host.steps.device_core import DeviceCore
 from parallel_device.host.steps.runner import Runner
 from parallel_device.host.tensors import packing, sharding
 from parallel_device.host.tensors.tensor import ParallelTensor
@@ -29,8 +28,7 @@ from parallel_device.host.tensors.variable import Variable, make_variable
 from parallel_device.rules.mesh import Over
 from parallel_device.rules.topology import Devices, Topology
 from parallel_device.runtime.backend import Backend
-from parallel_device.runtime.member import this_thread
-from parallel_device.runtime.step import Step, StepConfig
+from parallel_device.runtime.step import StepConfig
 from parallel_device.runtime.threads import ThreadBackend
 from parallel_device.runtime.tracing.events import Recorder
 
@@ -68,7 +66,7 @@ class ParallelDevice:
         initializer: Callable[[], object] | None = None,
     ) -> None:
         self._topology = self._make_topology(devices)
-        self._placement = checked_placement(placement)
+        placement = checked_placement(placement)
         seed = int.from_bytes(os.urandom(8)) if seed is None else seed
         seed = checks.integer(seed, "seed", least=0)
         patience = checks.time_limit(grace, "grace")
@@ -78,14 +76,14 @@ class ParallelDevice:
         if initializer is not None:
             checks.function(initializer, "initializer")
 
-        self._recorders: list[Recorder] = []  # of the open traces; each use of it is one step
         backend = self._backend = self._open_backend(blas_threads, initializer)
         self._runner = Runner(StepConfig(self._topology, backend, seed, patience), limit)
+        self._core = DeviceCore(self, self._runner, placement)
         weakref.finalize(self, self._runner.finalizer())
         log("DEBUG", "opened {} devices", len(self))
         if initializer is not None:
             try:
-                self._run("the initializer", lambda: None)  # so that its error is raised here
+                self._core.run("the initializer", lambda: None)  # so that its error is raised here
             except BaseException as error:
                 self._runner.close(error)
                 raise
@@ -120,7 +118,7 @@ class ParallelDevice:
     @property
     def device_ids(self) -> ParallelTensor:
         """A tensor that holds each device's rank."""
-        return packing.tensor_of(self, range(len(self)))
+        return packing.tensor_of(self._core, range(len(self)))
 
     @property
     def seed(self) -> int:
@@ -136,12 +134,12 @@ class ParallelDevice:
         split again. The shards borrow the memory of `x`, unless `copy` takes a snapshot.
         """
         self._runner.require_open("split")
-        return sharding.split(self, x, axis, over, copy)
+        return sharding.split(self._core, x, axis, over, copy)
 
     def replicate(self, x: Any, *, copy: bool = False) -> Any:
         """Put the tree `x` on every device. It is borrowed, unless `copy` takes a snapshot."""
         self._runner.require_open("replicate")
-        return sharding.replicate(self, x, copy)
+        return sharding.replicate(self._core, x, copy)
 
     def pack(self, values: Sequence[Any], *, copy: bool = False) -> Any:
         """Make tensors from one tree a device. They are borrowed, unless `copy` takes a snapshot.
@@ -151,15 +149,15 @@ class ParallelDevice:
         ParallelTensor({CPU:0: 10, CPU:1: 11}, shape=(), dtype=int64)
         """
         self._runner.require_open("pack")
-        return packing.pack(self, values, copy)
+        return packing.pack(self._core, values, copy)
 
     def unpack(self, x: Any) -> list[Any]:
         """Turn a tree of tensors into one tree of read-only arrays a device."""
-        return packing.unpack(self, x)
+        return packing.unpack(self._core, x)
 
     def concatenate(self, x: Any, axis: int = 0, *, over: Over = None) -> Any:
         """Undo `split`: give new host arrays if `over` covers the whole mesh, and else tensors."""
-        return sharding.concatenate(self, x, axis, over)
+        return sharding.concatenate(self._core, x, axis, over)
 
     # Running
 
@@ -182,9 +180,10 @@ class ParallelDevice:
         from another thread, and `step_id` stands in for the step's number, which fixes `rng()`.
         """
         __tracebackhide__ = True
-        return self._runner.run(
-            self._request("execute", fn, args, kwargs, timeout, cancellation, step_id, misplaced)
+        request = self._core.request(
+            "execute", fn, args, kwargs, timeout, cancellation, step_id, misplaced
         )
+        return self._runner.run(request)
 
     def collect(
         self,
@@ -199,9 +198,10 @@ class ParallelDevice:
     ) -> list[Any]:
         """As `execute`, but return a plain list of whatever each device returned."""
         __tracebackhide__ = True
-        results: list[Any] = self._runner.run(
-            self._request("collect", fn, args, kwargs, timeout, cancellation, step_id, misplaced)
+        request = self._core.request(
+            "collect", fn, args, kwargs, timeout, cancellation, step_id, misplaced
         )
+        results: list[Any] = self._runner.run(request)
         return results
 
     def start_execute(
@@ -219,11 +219,10 @@ class ParallelDevice:
 
         While another thread's start is not joined, this one blocks.
         """
-        self._runner.submit(
-            self._request(
-                "start_execute", fn, args, kwargs, timeout, cancellation, step_id, misplaced
-            )
+        request = self._core.request(
+            "start_execute", fn, args, kwargs, timeout, cancellation, step_id, misplaced
         )
+        self._runner.submit(request)
 
     def join(self, timeout: float | None = None) -> Any:
         """Wait for the started step, and return its results or raise its error.
@@ -253,9 +252,10 @@ class ParallelDevice:
         ...     device.submit(lambda x: x + 1, doubled).result()
         ParallelTensor({CPU:0: 1, CPU:1: 3}, shape=(), dtype=int64)
         """
-        return self._runner.submit(
-            self._request("submit", fn, args, kwargs, timeout, cancellation, step_id, misplaced)
+        request = self._core.request(
+            "submit", fn, args, kwargs, timeout, cancellation, step_id, misplaced
         )
+        return self._runner.submit(request)
 
     def async_wait(self, timeout: float | None = None) -> None:
         """Wait for all submitted steps, and raise, once, the best error that nobody retrieved."""
@@ -285,7 +285,7 @@ class ParallelDevice:
         """
         __tracebackhide__ = True
         cut = chunks.Chunks("map", arrays, chunk_rows)
-        return chunks.run(self, "map", fn, cut, Output(cut.rows, out, cut.inputs), progress)
+        return chunks.run(self._core, "map", fn, cut, Output(cut.rows, out, cut.inputs), progress)
 
     def map_reduce(
         self,
@@ -305,14 +305,14 @@ class ParallelDevice:
         """
         __tracebackhide__ = True
         cut = chunks.Chunks("map_reduce", arrays, chunk_rows)
-        return chunks.run(self, "map_reduce", fn, cut, Total(op), progress)
+        return chunks.run(self._core, "map_reduce", fn, cut, Total(op), progress)
 
     # State
 
     def variable(self, x: Any) -> Variable:
         """One independent value a device, copied from a tree of tensors or of plain values."""
         __tracebackhide__ = True
-        return make_variable(self, x)
+        return make_variable(self._core, x)
 
     def save(self, path: str | os.PathLike[str], state: Any, *, layout: Any = None) -> None:
         """Write a tree of tensors, variables, arrays and plain values to the folder `path`.
@@ -323,7 +323,7 @@ class ParallelDevice:
         from parallel_device.host.checkpoint import saving
 
         __tracebackhide__ = True
-        saving.save(self, path, state, layout)
+        saving.save(self._core, path, state, layout)
 
     def load(self, path: str | os.PathLike[str], *, layout: Any = None, like: Any = None) -> Any:
         """Read what `save` wrote, with tensors where tensors and variables were.
@@ -334,7 +334,7 @@ class ParallelDevice:
         from parallel_device.host.checkpoint import loading
 
         __tracebackhide__ = True
-        return loading.load(self, path, layout, like)
+        return loading.load(self._core, path, layout, like)
 
     # Tracing
 
@@ -350,12 +350,12 @@ class ParallelDevice:
         self._runner.require_open("trace")
         recorder = Recorder()
         with files.writing(path, recorder, self._topology):
-            self._recorders.append(recorder)
+            self._core.recorders.append(recorder)
             try:
                 yield
                 self._runner.settle("trace")
             finally:
-                self._recorders.remove(recorder)
+                self._core.recorders.remove(recorder)
 
     # Lifetime
 
@@ -383,52 +383,3 @@ class ParallelDevice:
         mesh = "" if list(self.mesh) == ["device"] else f", mesh {self.mesh}"
         closed = ", closed" if self._runner.sequence.closed else ""
         return f"<{type(self).__name__} {self._topology.listing(range(len(self)))}{mesh}{closed}>"
-
-    def _request(
-        self,
-        call: str,
-        fn: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any] | None,
-        timeout: float | None = None,
-        cancellation: CancellationManager | None = None,
-        step_id: int | None = None,
-        misplaced: Collection[str] = (),
-    ) -> Request:
-        if misplaced:
-            name = next(iter(misplaced))
-            raise TypeError(
-                f"{call} has no option {name!r}: it takes kwargs, timeout, cancellation and "
-                f"step_id. To pass it on to fn, write kwargs={{{name!r}: ...}}."
-            )
-        self._runner.require_open(call)
-        self._runner.require_drivable(call)
-        arguments = Arguments(self, fn, args, kwargs)
-        seconds = checks.time_limit(timeout, "timeout")
-        manager = optional_manager(cancellation, "cancellation")
-        if step_id is not None:
-            step_id = checks.integer(step_id, "step_id", least=0)
-        step = Step(self._runner.config, seconds, manager, this_thread.member)
-        step.id, step.keeps_results = step_id, call != "collect"
-        if self._recorders:
-            step.recorders = tuple(self._recorders)
-            step.name = str(getattr(getattr(fn, "func", fn), "__name__", call))
-        wrap = list if call == "collect" else partial(packing.pack_results, self)
-        return Request(step, call, arguments.tasks, wrap, numbered=step_id is None)
-
-    def _run(
-        self, call: str, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        """`execute` for the library's own steps, which take no step id."""
-        __tracebackhide__ = True
-        request = self._request(call, fn, args, kwargs)
-        request.numbered, request.step.name = False, call
-        return self._runner.run(request)
-
-    def _collect(self, call: str, fn: Callable[..., Any], *args: Any) -> list[Any]:
-        """`collect` for the library's own steps."""
-        __tracebackhide__ = True
-        request = self._request("collect", fn, args, None)
-        request.call, request.numbered, request.step.name = call, False, call
-        results: list[Any] = self._runner.run(request)
-        return results

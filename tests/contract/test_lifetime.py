@@ -74,6 +74,16 @@ def test_a_tensor_keeps_its_device_alive_and_no_longer(backend, no_collector):
         assert ends(worker)
 
 
+@shared
+def test_a_variable_keeps_its_device_alive_and_no_longer(backend, no_collector):
+    variable = backend(2).variable(0)
+    workers = variable.device.collect(threading.current_thread)
+    assert variable.value.device is variable.device
+    del variable
+    for worker in workers:
+        assert ends(worker)
+
+
 @pytest.mark.needs("shared_memory", "real_time")
 def test_a_pending_step_keeps_its_device_alive(backend, no_collector, release):
     done = threading.Barrier(3)

@@ -22,7 +22,7 @@ from parallel_device.host.checkpoint.manifest import SHARD_NAME, Manifest
 MANIFEST = "manifest.json"
 LOCK = "checkpoint.lock"
 _DISPOSABLE = re.compile(rf"{SHARD_NAME.pattern}|manifest-[0-9a-f]{{16}}\.tmp")
-_held: set[tuple[int, Path]] = set()  # which thread has which lock; each use of it is one step
+_held: set[tuple[int, Path]] = set()  # which thread has which lock; each use of it is atomic
 
 
 def checked_path(path: Any) -> Path:

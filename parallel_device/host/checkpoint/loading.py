@@ -1,12 +1,10 @@
 """`device.load`: work out which bytes each device needs, and have it read them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -16,13 +14,11 @@ from parallel_device.host.checkpoint.layout import Box, Layout, cut, join, whole
 from parallel_device.host.checkpoint.manifest import Record
 from parallel_device.host.checkpoint.saving import naming, with_values
 from parallel_device.host.checkpoint.shards import Reader, Stored, can_exist
+from parallel_device.host.core import Core
 from parallel_device.rules import arrays
 from parallel_device.rules.leaves import Array, UnfitLeafError
 from parallel_device.rules.mesh import Mesh
 from parallel_device.runtime.member import identified_member
-
-if TYPE_CHECKING:
-    from parallel_device.host.device import ParallelDevice
 
 # What the devices in this process have read, by load, leaf and first rank, so that replicas share
 # memory. Unguarded: one device writes each key, and the others look only in the next step.
@@ -39,13 +35,13 @@ class _Source:
     first: int = 0  # the lowest rank that gets this same component
 
 
-def load(device: ParallelDevice, path: Any, layout: Any, like: Any) -> Any:
+def load(core: Core, path: Any, layout: Any, like: Any) -> Any:
     """The state in the checkpoint at `path`."""
     __tracebackhide__ = True
     place = folder.checked_path(path)
-    like = with_values(device, "load", like)
+    like = with_values(core, "load", like)
     with folder.reading(place) as manifest:
-        old, new = Mesh(manifest.mesh), device._topology.mesh
+        old, new = Mesh(manifest.mesh), core.topology.mesh
         leaves: dict[int, Any] = {}
         plan: dict[int, list[_Source]] = {}
         with Reader(place) as reader:
@@ -58,8 +54,8 @@ def load(device: ParallelDevice, path: Any, layout: Any, like: Any) -> Any:
                     array = _read(reader, _as_stored(record.components[0]))
                     leaves[index] = array[()] if record.kind == "scalar" else array
         token = os.urandom(16)
-        firsts = device._run("load", _read_firsts_here, place, token, plan)
-        leaves |= device._run("load", _read_rest_here, place, token, plan, firsts)
+        firsts = core.run("load", _read_firsts_here, place, token, plan)
+        leaves |= core.run("load", _read_rest_here, place, token, plan, firsts)
     return outline.put_together(manifest.tree, [leaves[i] for i in range(len(leaves))], like)
 
 

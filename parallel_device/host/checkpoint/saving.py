@@ -1,14 +1,12 @@
 """`device.save`: find the distinct components, have the devices write them, and commit."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,14 +16,12 @@ from parallel_device.host.checkpoint import folder, outline, shards
 from parallel_device.host.checkpoint.layout import Shape, join
 from parallel_device.host.checkpoint.manifest import Manifest, Record
 from parallel_device.host.checkpoint.shards import Stored
+from parallel_device.host.core import Core
 from parallel_device.host.tensors.tensor import ParallelTensor, localized
 from parallel_device.host.tensors.variable import Variable
 from parallel_device.rules import trees
 from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf
 from parallel_device.runtime.member import identified_member
-
-if TYPE_CHECKING:
-    from parallel_device.host.device import ParallelDevice
 
 _PROCESS = os.urandom(16)  # with the pid, tells address spaces apart, across hosts too
 
@@ -38,24 +34,24 @@ class _Content(NamedTuple):
     digest: bytes
 
 
-def save(device: ParallelDevice, path: Any, state: Any, layout: Any) -> None:
+def save(core: Core, path: Any, state: Any, layout: Any) -> None:
     """Replace the checkpoint at `path` with `state`."""
     __tracebackhide__ = True
-    place = folder.checked_path(path)
-    tree, leaves = _take_apart(device, with_values(device, "save", state))
+    place, mesh = folder.checked_path(path), core.topology.mesh
+    tree, leaves = _take_apart(core, with_values(core, "save", state))
     described = list(outline.layouts(tree, layout))
     tensors = {i: leaf for i, leaf in enumerate(leaves) if type(leaf) is ParallelTensor}
-    contents = _contents(device, tensors, [name for _, name, _ in described])
+    contents = _contents(core, tensors, [name for _, name, _ in described])
     for index, name, given in described:
         if given is not None and index in tensors:
             with naming("save", name):
                 column = contents[index]
-                join(given, device._topology.mesh, [each.shape for each in column], column)
-    names, duties = _share_out(contents, len(device))
+                join(given, mesh, [each.shape for each in column], column)
+    names, duties = _share_out(contents, core.topology.size)
     on_host = {f"host{i}": np.asarray(leaf) for i, leaf in enumerate(leaves) if i not in tensors}
 
     with folder.writing(place) as token:
-        written = device._collect("save", _write_here, place, token, tensors, duties)
+        written = core.collect("save", _write_here, place, token, tensors, duties)
         written.append(_write(place / folder.shard_name(token, "host"), on_host))
         files = {file: size for sizes, _ in written for file, size in sizes.items()}
         stored = {each.name: each for _, arrays in written for each in arrays}
@@ -65,20 +61,20 @@ def save(device: ParallelDevice, path: Any, state: Any, layout: Any) -> None:
             else Record(_kind(leaves[i]), [stored[f"host{i}"]], None)
             for i, _, given in described
         ]
-        folder.commit(place, token, Manifest(device.mesh, files, records, tree))
+        folder.commit(place, token, Manifest(dict(mesh.axes), files, records, tree))
 
 
-def with_values(device: ParallelDevice, call: str, tree: Any) -> Any:
-    """`tree` with tensors for the variables of `device`.
+def with_values(core: Core, call: str, tree: Any) -> Any:
+    """`tree` with tensors for the variables of `core`.
 
-    They are all read in one step, and values never change, so later steps cannot disturb them.
+    They are all read by the same step, and values never change, so later steps cannot disturb them.
     """
     try:
         leaves, structure = trees.flatten(tree)
     except RecursionError:
         raise InvalidArgumentError(f"in {call}, a container holds itself") from None
-    own = {i: x for i, x in enumerate(leaves) if type(x) is Variable and x.device is device}
-    values = device._run(call, _values_here, own)
+    own = {i: x for i, x in enumerate(leaves) if type(x) is Variable and x._core is core}
+    values = core.run(call, _values_here, own)
     return trees.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
@@ -91,7 +87,7 @@ def naming(call: str, name: str) -> Iterator[None]:
         raise InvalidArgumentError(f"in {call}, {name} {unfit}") from None
 
 
-def _take_apart(device: ParallelDevice, state: Any) -> tuple[outline.Node, list[Any]]:
+def _take_apart(core: Core, state: Any) -> tuple[outline.Node, list[Any]]:
     leaves: list[Any] = []
 
     def store(leaf: Any, name: str) -> outline.Slot:
@@ -105,7 +101,7 @@ def _take_apart(device: ParallelDevice, state: Any) -> tuple[outline.Node, list[
                     f"is {checks.shown(leaf)}, of type {type(leaf).__name__}, and nothing is "
                     "pickled. Give arrays and plain values, or register its class with optree."
                 )
-            elif leaf.device is not device:
+            elif leaf._core is not core:
                 raise UnfitLeafError(
                     f"belongs to another ParallelDevice, {leaf.device!r}. Save it with that one."
                 )
@@ -120,10 +116,10 @@ def _kind(leaf: Any) -> str:
 
 
 def _contents(
-    device: ParallelDevice, tensors: dict[int, ParallelTensor], names: Sequence[str]
+    core: Core, tensors: dict[int, ParallelTensor], names: Sequence[str]
 ) -> dict[int, list[_Content]]:
     """Each tensor's contents by rank. Only look-alikes in separate memory are read in full."""
-    samples = device._collect("save", _sample_here, tensors, names)
+    samples = core.collect("save", _sample_here, tensors, names)
     places: dict[_Content, set[object]] = {}
     for sampled in samples:
         for content, memory in sampled.values():
@@ -138,7 +134,7 @@ def _contents(
                 model = held if type(held) is np.ndarray else None
                 alike[rank][index] = models.setdefault(content, model)
     if any(alike):
-        digests = device._collect("save", partial(_digest_here, alike), tensors)
+        digests = core.collect("save", partial(_digest_here, alike), tensors)
         for row, found in zip(rows, digests, strict=True):
             row.update({index: row[index]._replace(digest=found[index]) for index in found})
     return {index: [row[index] for row in rows] for index in tensors}

@@ -1,15 +1,14 @@
 """`map` and `map_reduce`: a row-wise function over chunks of host arrays."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from device_thread import checks
 from device_thread.errors import Cancelled, InvalidArgumentError
+from parallel_device.host.core import Core
 from parallel_device.host.map.feed import Feed
 from parallel_device.host.map.results import Chunk, ChunkResults, Rows
 from parallel_device.host.progress import progress_bar
@@ -19,9 +18,6 @@ from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describ
 from parallel_device.runtime.failures import outcomes
 from parallel_device.runtime.member import Call, current_member
 from parallel_device.runtime.tracing.events import Span
-
-if TYPE_CHECKING:
-    from parallel_device.host.device import ParallelDevice
 
 CHUNK_BYTES = 1 << 20
 """Of the widest input. Larger chunks leave the cache, and smaller ones fight for the GIL."""
@@ -71,7 +67,7 @@ class Chunks:
 
 
 def run(
-    device: ParallelDevice,
+    core: Core,
     call: str,
     fn: Callable[..., Any],
     chunks: Chunks,
@@ -81,7 +77,7 @@ def run(
     """Have the devices work through the chunks in one step, and return what `results` made."""
     __tracebackhide__ = True
     checks.function(fn, "fn")
-    feed = Feed(chunks.count, len(device), results.add if results.in_order else None)
+    feed = Feed(chunks.count, core.topology.size, results.add if results.in_order else None)
 
     def work_through() -> None:
         member = current_member(call)
@@ -103,13 +99,13 @@ def run(
 
     def compute(rows: Rows) -> Any:
         try:
-            return device._backend.delegate(fn, *chunks.arguments(rows))
+            return core.storage.delegate(fn, *chunks.arguments(rows))
         except Exception as error:
             outcomes.add_note(error, f"Raised in {call}, on {rows} of {chunks.rows}")
             raise
 
     with progress_bar(call, chunks.rows, shown=progress) as advance:
-        device._run(call, device._backend.coordinator(work_through))
+        core.run(call, core.storage.coordinator(work_through))
     return results.result()
 
 

@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, result: Any, *, copy: bool) -> "Chunk":
-        """`copy` is for one that must wait its turn, since the function may reuse its buffers."""
+        """`copy` is for one that may have to wait, since the function may reuse its buffers."""
         try:
             leaves, structure = trees.flatten_data(result, "the result")
         except InvalidArgumentError as error:

@@ -1,19 +1,18 @@
 """What each device gets for the arguments of a step."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 import optree
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
+from parallel_device.host.core import Core
 from parallel_device.host.steps.futures import StepFuture
 from parallel_device.host.tensors import packing
 from parallel_device.host.tensors.tensor import ParallelTensor, localized
@@ -30,9 +29,6 @@ from parallel_device.rules.leaves import (
 from parallel_device.rules.trees import Structure
 from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.member import Task
-
-if TYPE_CHECKING:
-    from parallel_device.host.device import ParallelDevice
 
 Placement: TypeAlias = Literal["silent", "warn", "explicit", "silent_for_int32"]
 
@@ -58,41 +54,61 @@ def checked_placement(placement: Any) -> Placement:
 class Arguments:
     """A step's call, checked and taken apart when it is made, and put together when it begins."""
 
-    __slots__ = ("_context", "_device", "_fn", "_keywords", "_parts", "_positional")
+    __slots__ = ("_columns", "_context", "_core", "_deferred", "_fn", "_keywords", "_placement")
 
     def __init__(
-        self, device: ParallelDevice, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any
+        self,
+        core: Core,
+        placement: Placement,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Any,
     ) -> None:
         checks.function(fn, "fn")
-        self._device = device
+        self._core = core
+        self._placement = placement
         self._fn = fn
         self._context = contextvars.copy_context()
-        self._positional = len(args)
-        self._keywords: list[str] = []
-        self._parts = [self._take_apart(value, key) for key, value in enumerate(args)]
+        self._keywords: list[str] = []  # the names of the last arguments
+        self._columns: list[Sequence[Any]] = []  # for each argument, its value on each device
+        # What is put together only when the step begins, by the index of its empty column.
+        self._deferred: dict[int, tuple[list[_Source], Structure]] = {}
+        for index, value in enumerate(args):
+            self._add(value, index)
         if kwargs is not None:
             if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
                 raise InvalidArgumentError(
                     f"kwargs must be a dict with string keys, not {checks.shown(kwargs)}"
                 )
             self._keywords = list(kwargs)
-            self._parts += [self._take_apart(value, key) for key, value in kwargs.items()]
+            for name, value in kwargs.items():
+                self._add(value, name)
 
     def tasks(self) -> list[Task]:
         """Each device's call. Futures among the arguments must have settled."""
-        columns = [self._put_together(*part) for part in self._parts]
-        rows = zip(*columns, strict=True) if columns else [()] * len(self._device)
-        copy_context, fn, count = self._context.copy, self._fn, self._positional
+        columns = self._columns.copy()
+        for index, (sources, structure) in self._deferred.items():
+            columns[index] = self._put_together(sources, structure)
+        rows = zip(*columns, strict=True) if columns else [()] * self._core.topology.size
+        copy_context, fn = self._context.copy, self._fn
         if not self._keywords:
             return [(copy_context(), fn, row, {}) for row in rows]
+        count = len(columns) - len(self._keywords)
         return [
             (copy_context(), fn, row[:count], dict(zip(self._keywords, row[count:], strict=True)))
             for row in rows
         ]
 
+    def _add(self, value: Any, key: int | str) -> None:
+        if type(value) is ParallelTensor and value._core is self._core:
+            self._columns.append(value._components)
+        elif type(value) in SCALARS:
+            self._columns.append([value] * self._core.topology.size)
+        else:
+            self._deferred[len(self._columns)] = self._take_apart(value, key)
+            self._columns.append(())
+
     def _take_apart(self, value: Any, key: int | str) -> tuple[list[_Source], Structure]:
-        if type(value) is ParallelTensor and value.device is self._device:
-            return [value._components], None
         leaves, structure = [value], None
         if not isinstance(value, _DATA) and self._holds_data(value):
             # A container without data is a leaf here, so that it arrives as itself.
@@ -103,7 +119,7 @@ class Arguments:
                 sources.append(self._source(localized(leaf)))
             except UnfitLeafError as unfit:
                 raise InvalidArgumentError(f"{self._name(key, structure, index)} {unfit}") from None
-            if self._device._placement == "warn" and isinstance(leaf, np.ndarray):
+            if self._placement == "warn" and isinstance(leaf, np.ndarray):
                 warnings.warn(
                     f"{self._name(key, structure, index)} is a plain array, "
                     f"{describe(leaf)}, and is replicated on every device. {_PLACE_IT}",
@@ -112,11 +128,11 @@ class Arguments:
         return sources, structure
 
     def _source(self, leaf: Any) -> _Source:
-        device = self._device
+        core = self._core
         if type(leaf) is ParallelTensor:
-            return leaf._components if leaf.device is device else leaf._here()
+            return leaf._components if leaf._core is core else leaf._here()
         if isinstance(leaf, StepFuture):
-            if leaf.runner is not device._runner:
+            if leaf.step.topology is not core.topology:
                 raise UnfitLeafError(
                     "is a future of another ParallelDevice. Unpack its result on that device first."
                 )
@@ -129,7 +145,7 @@ class Arguments:
         if isinstance(leaf, np.ndarray):
             self._require_placeable(leaf)
             leaf = read_only(leaf)
-        return [leaf] * len(device)
+        return [leaf] * core.topology.size
 
     def _holds_data(self, value: Any) -> bool:
         if type(value) in SCALARS:
@@ -145,11 +161,11 @@ class Arguments:
 
     def _is_foreign_variable(self, leaf: Any) -> bool:
         """Whether it belongs neither to this device nor to one that encloses it."""
-        return type(leaf) is Variable and leaf.device is not self._device and not leaf._member()
+        return type(leaf) is Variable and leaf._core is not self._core and not leaf._member()
 
     def _require_placeable(self, array: Array) -> None:
         require_plain_elements(array)
-        placement = self._device._placement
+        placement = self._placement
         if placement == "explicit" or (placement == "silent_for_int32" and array.dtype != np.int32):
             raise UnfitLeafError(
                 f"is a plain array, {describe(array)}, which placement={placement!r} "
@@ -158,7 +174,7 @@ class Arguments:
 
     def _put_together(self, sources: list[_Source], structure: Structure) -> Sequence[Any]:
         columns = [
-            packing.unpack(self._device, s.as_argument(), fetch=False)
+            packing.unpack(self._core, s.as_argument(), fetch=False)
             if isinstance(s, StepFuture)
             else s
             for s in sources

@@ -15,20 +15,25 @@ class Request:
 
     step: Step
     call: str  # the host's call, for messages
-    tasks: Callable[[], Sequence[Task]]  # called when its turn has come
+    owner: object  # the device, which must not end its threads while a step is pending
+    tasks: Callable[[], Sequence[Task]]  # called once it is first in the sequence
     wrap: Callable[[list[Any]], Any]  # from the devices' results to the caller's
     numbered: bool = False  # whether it takes the next step id
-    wake: Callable[[], object] | None = None  # says that its turn has come; may be repeated
+    wake: Callable[[], object] | None = None  # says that it is first; may be repeated
+    stopped: bool = False  # `perform` raised the error that stopped the step, and none of its own
 
-    def perform(self) -> tuple[Any, BaseException | None]:
-        """Run the step and settle it. Return its result and `None`, or `None` and its error."""
+    def perform(self) -> Any:
+        """Run the step and settle it. Return its result, or raise its error."""
+        __tracebackhide__ = True
         step, succeeded = self.step, False
         try:
             if not step.stopped:
                 step.assign(self.tasks())
                 _drive(step)
             if step.stopped:
-                return None, outcomes.failure(step)
+                self.stopped = True
+                # No variable may hold the error, since its traceback holds this frame.
+                raise outcomes.failure(step)
             try:
                 result = self.wrap([member.result for member in step.members])
             except Exception as error:
@@ -36,7 +41,7 @@ class Request:
                 raise
             step.backend.commit(step)
             succeeded = True
-            return result, None
+            return result
         finally:
             if not succeeded:  # it may have failed only after its last device had returned
                 step.cancellation.start_cancel()
@@ -55,17 +60,3 @@ def _drive(step: Step) -> None:
         except BaseException as again:
             step.interrupt(again, patience=0)
             backend.wait(step)
-
-
-def deliver(outcome: list[Any]) -> Any:
-    """Return or raise `[result, error]`.
-
-    The list is emptied, because the traceback holds the frames that hold it.
-    """
-    __tracebackhide__ = True
-    try:
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
-    finally:
-        outcome.clear()

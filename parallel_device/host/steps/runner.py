@@ -20,9 +20,10 @@ from device_thread.handshake import Handshake
 from device_thread.log import log
 from device_thread.thread import SHORT_GRACE
 from parallel_device.host.steps import starting, waiting
-from parallel_device.host.steps.futures import InheritedFailureError, StepFuture, Submissions
-from parallel_device.host.steps.request import Request, deliver
+from parallel_device.host.steps.futures import InheritedFailureError, StepFuture
+from parallel_device.host.steps.request import Request
 from parallel_device.host.steps.sequence import StepSequence, closed_error
+from parallel_device.host.steps.submissions import Submissions
 from parallel_device.runtime.member import this_thread
 from parallel_device.runtime.step import StepConfig
 
@@ -30,8 +31,8 @@ from parallel_device.runtime.step import StepConfig
 class Runner:
     """The moving parts of one `ParallelDevice`. It holds no reference to it."""
 
-    def __init__(self, setting: StepConfig, in_flight_limit: int) -> None:
-        self.config = setting
+    def __init__(self, config: StepConfig, in_flight_limit: int) -> None:
+        self.config = config
         self.sequence = StepSequence()
         self.submissions = Submissions(in_flight_limit)
         self._handshake: Handshake[StepFuture] = Handshake("this ParallelDevice")
@@ -42,13 +43,15 @@ class Runner:
 
     def require_open(self, call: str) -> None:
         """Refuse a device that is closed or belongs to another process."""
-        self._require_own_process(call)
+        if os.getpid() != self._pid:
+            raise _forked_error(call)
         if self.sequence.closed:
             raise closed_error(call)
 
     def require_drivable(self, call: str) -> None:
         """Refuse a caller that this device's steps would be waiting for."""
-        self._require_own_process(call)
+        if os.getpid() != self._pid:
+            raise _forked_error(call)
         if threading.get_ident() in self._hosts:
             raise FailedPreconditionError(
                 f"{call} interrupted another call of this ParallelDevice on the same thread, as a "
@@ -70,20 +73,28 @@ class Runner:
         __tracebackhide__ = True
         try:
             try:
-                outcome = self._take_turn(request)
+                self._hosts.add(threading.get_ident())
+                waiting.require_may_block(request.call)
+                if request.step.enclosing is not None:
+                    waiting.cancellation_point(request.call)
+                if not self.sequence.enter(request):
+                    self._wait_to_be_first(request)
+                return request.perform()
             finally:
                 self._leave(request)
-        except BaseException:
-            self._leave(request)  # Ctrl-C may have landed in the line above
+        except InheritedFailureError as inherited:
+            failed = inherited.future
+        except BaseException as error:
+            self._leave(request)  # Ctrl-C may have cut the first attempt short
             request.step.dispose()
+            if isinstance(error, CancelledError):
+                waiting.unwind_if_stopped(request.call)  # it may have been passed down to us
             raise
-        if isinstance(outcome[1], CancelledError):
-            waiting.unwind_if_stopped(request.call)  # it may have been passed down to us
-        return deliver(outcome)
+        return failed.outcome()  # outside the handler, so that the error keeps its context
 
     def submit(self, request: Request) -> StepFuture:
         """Queue a step for the driver thread, once there is room. Otherwise as `run`."""
-        future = StepFuture(self, request)
+        future = StepFuture(request, self.sequence, self.submissions, self.wait_until)
         try:
             self._hosts.add(threading.get_ident())
             if future.owed_to_join:
@@ -106,7 +117,7 @@ class Runner:
     def join(self, seconds: float) -> Any:
         """Wait for the step of `start_execute`, and return its result."""
         __tracebackhide__ = True
-        return deliver(self._joined(seconds))
+        return self._joined(seconds).outcome()
 
     def wait_until(
         self, condition: Callable[[], object], call: str, seconds: float = math.inf
@@ -139,7 +150,7 @@ class Runner:
                 f"{seconds:g} s. They go on, and async_wait can be called again."
             )
         waiting.unwind_if_stopped("async_wait")  # our own stop may be what ended the steps
-        deliver([None, self.submissions.take_best(closing=False)])
+        self.submissions.raise_best(closing=False)
 
     def close(self, because: BaseException | None = None) -> None:
         """Wait for all steps and end the threads. Given an exception, cancel the steps first."""
@@ -159,7 +170,7 @@ class Runner:
             self._abort(interrupt)
             raise
         self._end_threads()
-        deliver([None, self.submissions.take_best(closing=True)])
+        self.submissions.raise_best(closing=True)
 
     def finalizer(self) -> Callable[[], None]:
         """What signals shutdown, for the collector and for exit. It takes no lock and never waits.
@@ -179,22 +190,13 @@ class Runner:
 
         return finalize
 
-    def _take_turn(self, request: Request) -> list[Any]:
-        self._hosts.add(threading.get_ident())
-        waiting.require_may_block(request.call)
-        waiting.cancellation_point(request.call)
+    def _wait_to_be_first(self, request: Request) -> None:
         step = request.step
-        if not self.sequence.enter(request):
-            token = step.on_stop(self.sequence.changed.notify)
-            try:
-                self._wait(lambda: step.stopped or self.sequence.has_turn(request), request.call)
-            finally:
-                step.cancellation.try_deregister(token)
+        token = step.on_stop(self.sequence.changed.notify)
         try:
-            return list(request.perform())
-        except InheritedFailureError as inherited:
-            self.submissions.retrieve(inherited.error)
-            return [None, inherited.error]
+            self._wait(lambda: step.stopped or self.sequence.is_first(request), request.call)
+        finally:
+            step.cancellation.try_deregister(token)
 
     def _leave(self, request: Request) -> None:
         self.sequence.leave(request)
@@ -230,7 +232,7 @@ class Runner:
             starter.step.cancellation.try_deregister(future.link)
         return self._handshake.finish(future)
 
-    def _joined(self, seconds: float) -> list[Any]:
+    def _joined(self, seconds: float) -> StepFuture:
         future = self._handshake.work
         self._begin_blocking("join")  # only now, since a stop frees the place for other work
         if future is None:
@@ -249,7 +251,7 @@ class Runner:
         waiting.unwind_if_stopped("join")  # our own stop frees the place, and cancels the step
         if not is_ours:
             raise self._handshake.nothing_to_join()
-        return future.take_outcome()
+        return future
 
     def _begin_blocking(self, call: str) -> None:
         self.require_drivable(call)
@@ -296,9 +298,9 @@ class Runner:
             if self._driver is not None:  # otherwise this is a late repeat of an earlier wake-up
                 self._driver.post(future.run)
 
-    def _require_own_process(self, call: str) -> None:
-        if os.getpid() != self._pid:
-            raise FailedPreconditionError(
-                f"{call} was called on a ParallelDevice that was made before a fork, and threads "
-                "do not survive one. Make a new ParallelDevice in this process."
-            )
+
+def _forked_error(call: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"{call} was called on a ParallelDevice that was made before a fork, and threads "
+        "do not survive one. Make a new ParallelDevice in this process."
+    )

@@ -9,7 +9,7 @@ from parallel_device.host.steps.waiting import Signal
 
 
 class StepSequence:
-    """A queue of requests. The first one has the turn, and with it the devices."""
+    """A queue of requests. The first one has the devices."""
 
     def __init__(self) -> None:
         self.changed = Signal()
@@ -19,7 +19,7 @@ class StepSequence:
         self.closed = False
 
     def enter(self, request: Request) -> bool:
-        """Join the queue, and return whether the turn has come at once."""
+        """Join the queue, and return whether `request` is first at once."""
         with self._lock:
             if self.closed:
                 raise closed_error(request.call)
@@ -29,7 +29,7 @@ class StepSequence:
                 self._next_id += 1
             return len(self._queue) == 1
 
-    def has_turn(self, request: Request) -> bool:
+    def is_first(self, request: Request) -> bool:
         """Whether `request` is first."""
         return self._first() is request
 

@@ -1,16 +1,15 @@
 """Between a list of one tree a device and one tree of tensors."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError, MismatchError
+from parallel_device.host.core import Core
 from parallel_device.host.tensors.tensor import ParallelTensor, localized, make_tensor
 from parallel_device.rules import agreement, arrays, trees
 from parallel_device.rules.agreement import DisagreementError
@@ -18,15 +17,12 @@ from parallel_device.rules.leaves import UnfitLeafError, as_leaf, read_only
 from parallel_device.rules.trees import Structure
 from parallel_device.runtime.failures import diagnosis
 
-if TYPE_CHECKING:
-    from parallel_device.host.device import ParallelDevice
-
 _USE_COLLECT = " To get back whatever each device returns, use collect."
 
 
-def pack(device: ParallelDevice, values: Any, copy: bool) -> Any:
+def pack(core: Core, values: Any, copy: bool) -> Any:
     """The tree of tensors for the argument of `device.pack`."""
-    count = len(device)
+    count = core.topology.size
     if not isinstance(values, list | tuple | range):
         raise InvalidArgumentError(
             f"values must be a list with one value for each of {count} devices, not a "
@@ -37,36 +33,37 @@ def pack(device: ParallelDevice, values: Any, copy: bool) -> Any:
             f"values has {len(values)} value(s) for {count} device(s). Give one for each device."
         )
     try:
-        return _zip(device, values, "values[i]", copy=copy)
+        return _zip(core, values, "values[i]", copy=copy)
     except DisagreementError as disagreement:
-        raise InvalidArgumentError(_explain(device, disagreement, " in pack")) from None
+        raise InvalidArgumentError(_explain(core, disagreement, " in pack")) from None
 
 
-def pack_results(device: ParallelDevice, results: Sequence[Any]) -> Any:
+def pack_results(core: Core, results: Sequence[Any]) -> Any:
     """The tree of tensors for what a step returned."""
+    if all(map(operator.is_, results, repeat(None))):
+        return None  # a tree without leaves
     try:
         if _are_alike_arrays(results):
-            return make_tensor(device, list(map(read_only, results)))
-        return _zip(device, results, "result", returned=True)
+            return make_tensor(core, list(map(read_only, results)))
+        return _zip(core, results, "result", returned=True)
     except DisagreementError as disagreement:
-        text = _explain(device, disagreement, " of their results")
+        text = _explain(core, disagreement, " of their results")
         raise MismatchError(text + _USE_COLLECT) from None
 
 
-def unpack(device: ParallelDevice, tree: Any, *, fetch: bool = True) -> list[Any]:
+def unpack(core: Core, tree: Any, *, fetch: bool = True) -> list[Any]:
     """One tree a device. Without `fetch`, remote components stay where they are."""
-    leaves, structure = own_tensors(device, tree, "unpack")
+    leaves, structure = own_tensors(core, tree, "unpack")
     columns = [leaf.components if fetch else leaf._components for leaf in leaves]
-    return [trees.unflatten(structure, [c[rank] for c in columns]) for rank in range(len(device))]
+    ranks = range(core.topology.size)
+    return [trees.unflatten(structure, [c[rank] for c in columns]) for rank in ranks]
 
 
-def own_tensors(
-    device: ParallelDevice, tree: Any, call: str
-) -> tuple[list[ParallelTensor], Structure]:
-    """Flatten the argument `x` of `call`, whose leaves must be tensors of `device`."""
+def own_tensors(core: Core, tree: Any, call: str) -> tuple[list[ParallelTensor], Structure]:
+    """Flatten the argument `x` of `call`, whose leaves must be tensors of `core`."""
     leaves, structure = trees.flatten(tree)
     for index, leaf in enumerate(leaves):
-        if type(leaf) is not ParallelTensor or leaf.device is not device:
+        if type(leaf) is not ParallelTensor or leaf._core is not core:
             leaf = leaves[index] = localized(leaf)
             where = f"in {call}, {trees.path('x', structure, index)}"
             if type(leaf) is not ParallelTensor:
@@ -75,7 +72,7 @@ def own_tensors(
                     "Pass what execute, split, replicate or pack returned, a variable's .value "
                     "or a future's .result()."
                 )
-            if leaf.device is not device:
+            if leaf._core is not core:
                 raise InvalidArgumentError(
                     f"{where} is a tensor of another ParallelDevice, {leaf.device!r}. "
                     f"Call {call} on its own .device."
@@ -83,16 +80,16 @@ def own_tensors(
     return leaves, structure
 
 
-def tensor_of(device: ParallelDevice, column: Sequence[Any], copy: bool = False) -> ParallelTensor:
+def tensor_of(core: Core, column: Sequence[Any], copy: bool = False) -> ParallelTensor:
     """A tensor of one checked leaf a device."""
     seal = arrays.snapshot if copy else read_only
     first = column[0]
     if type(first) is np.ndarray and all(map(operator.is_, column, repeat(first))):
-        return make_tensor(device, [seal(first)] * len(column))  # as a collective leaves it
+        return make_tensor(core, [seal(first)] * len(column))  # as a collective leaves it
     if _are_alike_arrays(column):
-        return make_tensor(device, list(map(seal, column)))
+        return make_tensor(core, list(map(seal, column)))
     parts: Sequence[Any] = agreement.as_arrays(agreement.same_dtype(column))
-    return make_tensor(device, [x if type(x) is ParallelTensor else seal(x) for x in parts])
+    return make_tensor(core, [x if type(x) is ParallelTensor else seal(x) for x in parts])
 
 
 def _are_alike_arrays(values: Sequence[Any]) -> bool:
@@ -105,7 +102,7 @@ def _are_alike_arrays(values: Sequence[Any]) -> bool:
 
 
 def _zip(
-    device: ParallelDevice,
+    core: Core,
     values: Sequence[Any],
     name: str,
     *,
@@ -118,11 +115,11 @@ def _zip(
             if type(leaf) is np.ndarray and not leaf.dtype.hasobject:
                 continue
             try:
-                leaves[index] = _component(device, leaf, rank if returned else None)
+                leaves[index] = _component(core, leaf, rank if returned else None)
             except UnfitLeafError as unfit:
                 where = trees.path(name.replace("[i]", f"[{rank}]"), structure, index)
                 raise InvalidArgumentError(
-                    f"on {device._topology.labels[rank]}, {where} {unfit}"
+                    f"on {core.topology.labels[rank]}, {where} {unfit}"
                     + (_USE_COLLECT if returned else "")
                 ) from None
     agreement.same_structure(flattened)
@@ -130,7 +127,7 @@ def _zip(
     tensors: list[ParallelTensor] = []
     try:
         for column in zip(*[leaves for leaves, _ in flattened], strict=True):
-            tensors.append(tensor_of(device, column, copy))
+            tensors.append(tensor_of(core, column, copy))
     except DisagreementError as disagreement:
         disagreement.where = trees.path(name, structure, len(tensors)) if structure else ""
         raise
@@ -139,17 +136,17 @@ def _zip(
     return trees.unflatten(structure, tensors)
 
 
-def _component(device: ParallelDevice, leaf: Any, returned_by: int | None) -> Any:
+def _component(core: Core, leaf: Any, returned_by: int | None) -> Any:
     leaf = localized(leaf)
     if type(leaf) is not ParallelTensor:
         return as_leaf(leaf)
-    if leaf.device is not device:
+    if leaf._core is not core:
         return leaf  # nested
     if returned_by is None:
         raise UnfitLeafError("is already a tensor of this device. Pass one of its components.")
     return leaf.components[returned_by]  # captured
 
 
-def _explain(device: ParallelDevice, disagreement: DisagreementError, context: str) -> str:
-    ranks = range(len(device))
-    return diagnosis.explain_disagreement(device._topology, disagreement, context, ranks)
+def _explain(core: Core, disagreement: DisagreementError, context: str) -> str:
+    ranks = range(core.topology.size)
+    return diagnosis.explain_disagreement(core.topology, disagreement, context, ranks)

@@ -1,14 +1,13 @@
 """Cutting host arrays up over devices, and joining them again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
+from parallel_device.host.core import Core
 from parallel_device.host.tensors import packing
 from parallel_device.host.tensors.tensor import ParallelTensor, localized, make_tensor
 from parallel_device.rules import agreement, arrays, movements, trees
@@ -18,17 +17,14 @@ from parallel_device.rules.mesh import Group, Over
 from parallel_device.rules.phantom import Phantom
 from parallel_device.runtime.failures import diagnosis
 
-if TYPE_CHECKING:
-    from parallel_device.host.device import ParallelDevice
 
-
-def split(device: ParallelDevice, x: Any, axis: int, over: Over, copy: bool) -> Any:
+def split(core: Core, x: Any, axis: int, over: Over, copy: bool) -> Any:
     """Give each device its shard of every leaf, by its place in its group."""
     axis = checks.integer(axis, "axis")
-    groups = device._topology.mesh.partition(over)
+    groups = core.topology.mesh.partition(over)
 
     def split_leaf(leaf: Any) -> ParallelTensor:
-        if type(leaf) is ParallelTensor and leaf.device is device:
+        if type(leaf) is ParallelTensor and leaf._core is core:
             wholes = [_borrow(component, copy) for component in leaf.components]
         else:
             wholes = [_borrow(leaf, copy)] * len(groups)
@@ -37,26 +33,26 @@ def split(device: ParallelDevice, x: Any, axis: int, over: Over, copy: bool) -> 
             along = agreement.axis_of(whole, axis)
             bounds = arrays.shard_bounds(whole.shape[along], group.size, group.positions[rank])
             pieces.append(arrays.take(whole, along, *bounds))
-        return make_tensor(device, pieces)
+        return make_tensor(core, pieces)
 
     return map_leaves(split_leaf, *trees.flatten(x), "split")
 
 
-def replicate(device: ParallelDevice, x: Any, copy: bool) -> Any:
+def replicate(core: Core, x: Any, copy: bool) -> Any:
     """Give each device the whole of every leaf."""
 
     def replicate_leaf(leaf: Any) -> ParallelTensor:
-        if type(leaf) is ParallelTensor and leaf.device is device:
+        if type(leaf) is ParallelTensor and leaf._core is core:
             raise UnfitLeafError("is already a tensor of this device. Use it as it is.")
-        return make_tensor(device, [_borrow(leaf, copy)] * len(device))
+        return make_tensor(core, [_borrow(leaf, copy)] * core.topology.size)
 
     return map_leaves(replicate_leaf, *trees.flatten(x), "replicate")
 
 
-def concatenate(device: ParallelDevice, x: Any, axis: int, over: Over) -> Any:
+def concatenate(core: Core, x: Any, axis: int, over: Over) -> Any:
     """Join every leaf's components within each group."""
     axis = checks.integer(axis, "axis")
-    mesh = device._topology.mesh
+    mesh = core.topology.mesh
     groups = mesh.partition(over)
 
     def join(tensor: ParallelTensor, group: Group) -> Any:
@@ -68,16 +64,16 @@ def concatenate(device: ParallelDevice, x: Any, axis: int, over: Over) -> Any:
             # Left to itself, NumPy would change the byte order and the padding of records.
             return np.concatenate(*movements.joinable(column, axis), dtype=tensor.dtype)
         except DisagreementError as disagreement:
-            text = diagnosis.explain_disagreement(device._topology, disagreement, "", group.ranks)
+            text = diagnosis.explain_disagreement(core.topology, disagreement, "", group.ranks)
             raise UnfitLeafError(f"cannot be joined, because {text}") from None
 
     def concatenate_leaf(tensor: ParallelTensor) -> Any:
         if mesh.is_covered_by(over):
             return join(tensor, groups[0])
         joined = {group: arrays.freeze(join(tensor, group)) for group in dict.fromkeys(groups)}
-        return make_tensor(device, [joined[group] for group in groups])
+        return make_tensor(core, [joined[group] for group in groups])
 
-    tensors, structure = packing.own_tensors(device, x, "concatenate")
+    tensors, structure = packing.own_tensors(core, x, "concatenate")
     return map_leaves(concatenate_leaf, tensors, structure, "concatenate")
 
 

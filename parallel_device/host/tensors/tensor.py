@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError, ParallelDeviceError
+from parallel_device.host.core import Core
 from parallel_device.host.tensors.operations import Operations, TensorUseError, in_place_error
 from parallel_device.rules import trees
 from parallel_device.rules.leaves import Array, UnfitLeafError
@@ -36,9 +37,10 @@ class ParallelTensor(Operations):
     ParallelTensor({CPU:0: [ 1 11], CPU:1: [21]}, shape=(None,), dtype=int64)
     """
 
-    __slots__ = ("__weakref__", "_components", "_device", "_replicated")
+    __slots__ = ("__weakref__", "_components", "_core", "_device", "_replicated")
     _components: tuple[Any, ...]
-    _device: ParallelDevice
+    _core: Core
+    _device: ParallelDevice  # the core does not keep it alive
     _replicated: bool  # known to be; unguarded, since it only ever becomes true
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -47,7 +49,7 @@ class ParallelTensor(Operations):
     @property
     def components(self) -> tuple[Any, ...]:
         """The arrays by rank. A component may also be a tensor of another device."""
-        return self._device._backend.fetch(self._components)
+        return self._core.storage.fetch(self._components)
 
     @property
     def device(self) -> ParallelDevice:
@@ -67,7 +69,7 @@ class ParallelTensor(Operations):
         parts = self._components if rank is None else [self._components[rank]]
         shapes = [part.shape for part in parts]
         if len(set(map(len, shapes))) > 1:
-            table = self._device._topology.table((r, (str(s),)) for r, s in enumerate(shapes))
+            table = self._core.topology.table((r, (str(s),)) for r, s in enumerate(shapes))
             raise InvalidArgumentError(
                 f"the tensor has no shape, because its components differ in their number of axes\n"
                 f"{table}\nLook at the shape of each of t.components."
@@ -132,7 +134,7 @@ class ParallelTensor(Operations):
         )
 
     def __repr__(self) -> str:
-        labels = self._device._topology.labels
+        labels = self._core.topology.labels
         count = len(labels)
         components = self._components
         with contextlib.suppress(ParallelDeviceError):  # remote ones may be gone
@@ -159,7 +161,7 @@ class ParallelTensor(Operations):
         refusal: Exception | None = None,
     ) -> Any:
         __tracebackhide__ = True
-        device = self._device
+        core = self._core
         if this_thread.member is not None:
             given, structure = trees.flatten((args, kwargs))
             leaves = [localized(leaf) for leaf in given]
@@ -169,17 +171,17 @@ class ParallelTensor(Operations):
                 if not any(leaf is self for leaf in given):  # NumPy would come straight back here
                     raise TensorUseError(f"Pass tensors to {name} in a plain list or tuple.")
                 return fn(*args, **(kwargs or {}))
-            device = remaining[0]._device
+            core = remaining[0]._core
         if refusal is not None:
             raise refusal
         if kwargs and kwargs.get("out") is not None:
             raise in_place_error(f"{name} with out=, or as in `array += t`,")
-        return device._run(name, fn, *args, kwargs=kwargs)
+        return core.run(name, fn, *args, kwargs=kwargs)
 
     def _local_rank(self) -> int | None:
         """The rank whose code is running, if it is code of this tensor's device."""
         member = this_thread.member
-        while member is not None and member.step.topology is not self._device._topology:
+        while member is not None and member.step.topology is not self._core.topology:
             member = member.step.enclosing
         if member is None:
             return None
@@ -218,11 +220,11 @@ class ParallelTensor(Operations):
         return self._components[rank]
 
 
-def make_tensor(device: ParallelDevice, components: Sequence[Any]) -> ParallelTensor:
+def make_tensor(core: Core, components: Sequence[Any]) -> ParallelTensor:
     """A tensor of components that are known to be read-only and of one dtype."""
     tensor = object.__new__(ParallelTensor)
-    tensor._device = device
-    tensor._components = device._backend.place(components)
+    tensor._core, tensor._device = core, core.owner()
+    tensor._components = core.storage.place(components)
     tensor._replicated = False
     return tensor
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from device_thread.errors import FailedPreconditionError, InvalidArgumentError
+from parallel_device.host.core import Core
 from parallel_device.host.tensors import sharding
 from parallel_device.host.tensors.tensor import ParallelTensor, _is_same, localized
 from parallel_device.rules import agreement, arrays, trees
@@ -44,10 +45,11 @@ class Variable(PerDevice):
     ParallelTensor({CPU:0: 23, CPU:1: 18}, shape=(), dtype=int64)
     """
 
-    __slots__ = ("__weakref__", "_alike_in", "_cell", "_device")
+    __slots__ = ("__weakref__", "_alike_in", "_cell", "_core", "_device")
     _alike_in: weakref.ref[Step] | None  # a map that found one value everywhere; any device sets it
     _cell: Cell
-    _device: ParallelDevice
+    _core: Core
+    _device: ParallelDevice  # the core does not keep it alive
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("Make a Variable with device.variable.")
@@ -63,7 +65,7 @@ class Variable(PerDevice):
         __tracebackhide__ = True
         member = self._member()
         if member is None:
-            return self._device._run("Variable.value", getattr, self, "value")
+            return self._core.run("Variable.value", getattr, self, "value")
         if member.anonymous:
             self._require_alike(member)
         leaves, structure = self._cell.read(member)
@@ -101,7 +103,7 @@ class Variable(PerDevice):
         member = this_thread.member
         while member is not None:
             member.require_present()
-            if member.step.topology is self._device._topology:
+            if member.step.topology is self._core.topology:
                 break
             member = member.step.enclosing
         return member
@@ -122,7 +124,7 @@ class Variable(PerDevice):
         __tracebackhide__ = True
         member = self._member()
         if member is None:
-            self._device._run(call, self._change_here, call, *_placed(self._device, x, call))
+            self._core.run(call, self._change_here, call, *_placed(self._core, x, call))
         elif member is not identified_member(call):
             raise FailedPreconditionError(
                 f"{call} was called on a variable of an enclosing device, where several inner "
@@ -155,17 +157,18 @@ class Variable(PerDevice):
         self._cell.write(member, (new, structure))
 
 
-def make_variable(device: ParallelDevice, x: Any) -> Variable:
+def make_variable(core: Core, x: Any) -> Variable:
     """A variable whose first value is a copy of `x`."""
-    variable = empty_variable(device)
-    device._run("variable", variable._change_here, "variable", *_placed(device, x, "variable"))
+    variable = empty_variable(core)
+    core.run("variable", variable._change_here, "variable", *_placed(core, x, "variable"))
     return variable
 
 
-def empty_variable(device: ParallelDevice) -> Variable:
+def empty_variable(core: Core) -> Variable:
     """A variable that has no value yet."""
     variable = object.__new__(Variable)
-    variable._device, variable._cell, variable._alike_in = device, Cell(), None
+    variable._core, variable._device = core, core.owner()
+    variable._cell, variable._alike_in = Cell(), None
     return variable
 
 
@@ -176,16 +179,16 @@ def are_alike(values: Iterable[Value]) -> bool:
     return all(a is b or _is_same(a, b) for rest in each for a, b in zip(first, rest, strict=True))
 
 
-def _placed(device: ParallelDevice, x: Any, call: str) -> tuple[Any, list[bool]]:
+def _placed(core: Core, x: Any, call: str) -> tuple[Any, list[bool]]:
     """`x` with its plain arrays copied once and replicated, and which leaves those are."""
     leaves, structure = trees.flatten(x)
     owned = [isinstance(leaf, np.ndarray) for leaf in map(localized, leaves)]
 
     def place(leaf: Any) -> Any:
-        if type(leaf) is ParallelTensor and leaf.device is device:
+        if type(leaf) is ParallelTensor and leaf._core is core:
             return leaf
         leaf = as_leaf(leaf)
-        return sharding.replicate(device, leaf, copy=True) if isinstance(leaf, np.ndarray) else leaf
+        return sharding.replicate(core, leaf, copy=True) if isinstance(leaf, np.ndarray) else leaf
 
     return sharding.map_leaves(place, leaves, structure, call), owned
 

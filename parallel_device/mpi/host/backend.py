@@ -32,7 +32,7 @@ class _Coordinator(partial[Any]):
 
 
 class MpiBackend(ThreadBackend):
-    """Each of its threads is a worker's proxy. The fields belong to whoever has the turn."""
+    """Each thread is a worker's proxy. The fields belong to the first request in the sequence."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class MpiBackend(ThreadBackend):
         self._remote_initializer = initializer
         self._restarting = False  # it stays set if a restart fails, or is interrupted
         self._begin_job()
-        # Each variable's job and key. Proxies add to it, in one step.
+        # Each variable's job and key. Proxies add to it atomically.
         self._variables: weakref.WeakKeyDictionary[Variable, tuple[Job, int]]
         self._variables = weakref.WeakKeyDictionary()
         super().__init__(topology, None, None)
@@ -83,14 +83,15 @@ class MpiBackend(ThreadBackend):
 
     def fetch(self, held: tuple[Any, ...]) -> tuple[Any, ...]:
         handles = [each for each in held if type(each) is Handle]
+        job = self._job_now
         with ExitStack() as stack:
             asked = []
             for handle in handles:
                 assert handle.job is not None
-                if handle.local is None or handle.job is not self._job_now:
-                    asked.append(
-                        (handle, stack.enter_context(handle.job.conversation(handle.rank)))
-                    )
+                if handle.job is not job:
+                    handle.job.require_alive()  # a restart has ended it
+                if handle.local is None:
+                    asked.append((handle, stack.enter_context(job.conversation(handle.rank))))
                     asked[-1][1].say("fetch", handle.key)
             for handle, worker in asked:
                 handle.local = read_only(unpack(worker.hear()[1]))
@@ -117,7 +118,7 @@ class MpiBackend(ThreadBackend):
             return False
 
     def restart(self) -> None:
-        """Replace the job. The caller has the turn."""
+        """Replace the job. The caller is first in the sequence."""
         self._restarting = True
         self._job_now.close(for_restart=True)
         self._begin_job()
@@ -137,7 +138,7 @@ class MpiBackend(ThreadBackend):
     def _begin_job(self) -> None:
         self._job_now = self._start()
         self._committed, self._abandoned = 0, [0] * self._count  # as in `History`
-        # The workers' threads that have run the initializer. Each proxy adds its own, in one step.
+        # The workers' threads that have run the initializer. Each proxy adds its own atomically.
         self._ready: set[tuple[int, int]] = set()
 
     def _require_workers(self) -> None:

@@ -87,14 +87,14 @@ class MpiDevice(ParallelDevice):
         Tensors and variables from before then raise `DataLossError`: load a checkpoint.
         """
         __tracebackhide__ = True
-        request = self._request("restart", int, (), None)
+        request = self._core.request("restart", int, (), None)
         request.numbered, tasks = False, request.tasks
 
-        def restart_in_turn() -> Sequence[Task]:
+        def restart_when_first() -> Sequence[Task]:
             self._backend.restart()
             return tasks()
 
-        request.tasks = restart_in_turn
+        request.tasks = restart_when_first
         self._runner.run(request)
 
 

@@ -20,6 +20,7 @@ from device_thread.errors import (
 from device_thread.log import log
 from parallel_device.mpi.host import launching
 from parallel_device.mpi.host.launching import Launch
+from parallel_device.mpi.wire.threads import spawn
 from parallel_device.rules.topology import Topology
 
 _EXIT_SECONDS = 2.0
@@ -70,7 +71,7 @@ class Job:
         self._keep_alive = launch.keep_alive
         self._launcher, self.channels = launching.start(launch)
         self.numbers = itertools.count(1)
-        # The keys of what each worker can drop. Finalisers add to these, in one step.
+        # The keys of what each worker can drop. Finalisers add to these atomically.
         self.freed: list[deque[int]] = [deque() for _ in self.channels]
         self._lock = threading.Lock()  # guards the two fields below
         self._conversations: dict[int, Conversation] = {}
@@ -79,7 +80,7 @@ class Job:
         for channel in self.channels:
             channel.socket.settimeout(launch.keep_alive if launch.keep_alive < math.inf else None)
             channel.post("setup", 0, topology, *setup)
-        self._readers = [launching.spawn(self._read, rank) for rank in range(launch.count)]
+        self._readers = [spawn(self._read, rank) for rank in range(launch.count)]
 
     @contextlib.contextmanager
     def conversation(self, rank: int) -> Iterator[Conversation]:
@@ -133,7 +134,7 @@ class Job:
         if self._finish(UnavailableError, text) and not self._closing:
             log("WARNING", text)
             self._shut()
-            launching.spawn(self._launcher.end, _EXIT_SECONDS)  # time to say why
+            spawn(self._launcher.end, _EXIT_SECONDS)  # time to say why
 
     def close(self, *, for_restart: bool = False) -> None:
         """End the workers, and wait for that. What they held is gone."""
@@ -185,7 +186,7 @@ class Job:
                 stream.flush()
         elif kind == "alive":
             if self.freed[rank]:
-                launching.spawn(self.channels[rank].post, "free", 0, self.take_freed(rank))
+                spawn(self.channels[rank].post, "free", 0, self.take_freed(rank))
         elif (conversation := self._conversations.get(number)) is not None:
             conversation.inbox.put((kind, *content))
         elif kind == "broken":

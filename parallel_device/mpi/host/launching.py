@@ -20,6 +20,7 @@ from typing import Any
 
 from device_thread.errors import UnavailableError
 from parallel_device.mpi.wire.channel import Channel
+from parallel_device.mpi.wire.threads import spawn
 
 _HANDSHAKE_SECONDS = 5.0
 _EXIT_SECONDS = 2.0
@@ -117,13 +118,6 @@ def start(launch: Launch) -> tuple[Launcher, list[Channel]]:
         )
     launcher.echo = True
     return launcher, [channels[rank] for rank in range(launch.count)]
-
-
-def spawn(fn: Callable[..., object], *args: Any) -> threading.Thread:
-    """Run `fn` on a thread that never keeps the process from exiting."""
-    thread = threading.Thread(target=fn, args=args, name="parallel-device mpi", daemon=True)
-    thread.start()
-    return thread
 
 
 def _gather(

@@ -27,8 +27,8 @@ from parallel_device.mpi.wire.handles import Handle
 from parallel_device.mpi.wire.packing import Packed, forwarded, pack, unpack
 from parallel_device.mpi.wire.pieces import Orders
 from parallel_device.mpi.wire.portable import CallRecord, Failure, RemoteCall
+from parallel_device.mpi.wire.requests import History, RunRequest
 from parallel_device.mpi.worker import store
-from parallel_device.mpi.worker.execution import History, RunRequest
 from parallel_device.rules import reductions, trees
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.phantom import Phantom
@@ -98,7 +98,7 @@ class HostPace(Pace):
 
 
 class Proxy:
-    """One errand, on the host. `variable_key` gives the key by which workers know a variable."""
+    """One execution, on the host. `variable_key` gives the key by which workers know a variable."""
 
     def __init__(
         self, member: Member, pace: HostPace, variable_key: Callable[[Variable], int]
@@ -114,10 +114,10 @@ class Proxy:
         member, pace, step = self._member, self._pace, self._member.step
         with pace.job.conversation(member.rank) as worker:
             call = self._pack(task, "the function or an argument")
-            order = self._brief(keeps_result, initializer)
+            request = self._request(keeps_result, initializer)
             arrays = {key: handle.local for key, handle in self._uploads.items()}
             began = pace.now(member)
-            worker.say("run", order, pack(arrays, maps_by_path=True), call)
+            worker.say("run", request, pack(arrays, maps_by_path=True), call)
             token = step.on_stop(functools.partial(worker.post, "stop"))
             if token is None:
                 worker.post("stop")
@@ -138,7 +138,7 @@ class Proxy:
                 handle.is_there = True
         return value
 
-    def _brief(self, keeps_result: bool, initializer: Any) -> RunRequest:
+    def _request(self, keeps_result: bool, initializer: Any) -> RunRequest:
         member, pace, step = self._member, self._pace, self._member.step
         return RunRequest(
             history=pace.histories[member.rank],
@@ -233,7 +233,7 @@ class Proxy:
                 self._uploads[value.key] = value
             return store.array, (value.key,)
         if kind is ParallelTensor or kind is Variable:
-            if value.device._topology is not self._member.step.topology:
+            if value._core.topology is not self._member.step.topology:
                 raise _not_nested(f"a {kind.__name__} of another device")
             if kind is Variable:
                 key = self._variable_key(value)

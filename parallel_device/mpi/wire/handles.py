@@ -1,14 +1,19 @@
 """What the host holds in place of data that lives in a worker."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from collections import deque
+from typing import Any, Protocol
 
 from parallel_device.rules.leaves import Array
 from parallel_device.rules.phantom import Phantom
 
-if TYPE_CHECKING:
-    from parallel_device.mpi.host.job import Job
+
+class Holder(Protocol):
+    """The job whose workers hold the data."""
+
+    freed: list[deque[int]]  # by rank, the keys of what a worker can drop
+
+    def require_alive(self) -> None:
+        """Raise why the job has ended, if it has."""
 
 
 class Handle(Phantom):
@@ -23,7 +28,7 @@ class Handle(Phantom):
         self._shape, self._dtype = shape, dtype
         self.rank = rank
         self.key = key  # the host's are positive, and the worker's own negative
-        self.job: Job | None = None  # once the host has it
+        self.job: Holder | None = None  # once the host has it
         self.local: Array | None = None  # the host's copy, if it made or fetched one
         self.is_there = key < 0
 

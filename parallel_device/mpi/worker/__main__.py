@@ -18,12 +18,13 @@ from typing import Any
 
 from device_thread import DeviceThread
 from device_thread.errors import DataLossError
-from parallel_device.mpi.host.launching import spawn
 from parallel_device.mpi.wire.channel import Channel
 from parallel_device.mpi.wire.packing import Packed, pack
 from parallel_device.mpi.wire.portable import Failure
+from parallel_device.mpi.wire.requests import History, RunRequest
+from parallel_device.mpi.wire.threads import spawn
 from parallel_device.mpi.worker import breakage, store, transfers
-from parallel_device.mpi.worker.execution import Execution, History, RunRequest
+from parallel_device.mpi.worker.execution import Execution
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime import blas
 from parallel_device.runtime.state import Cell, Value
@@ -40,7 +41,7 @@ class Worker:
         self._channel = channel
         self._world = world
         self._device = DeviceThread(f"rank {world.rank}")
-        self.executions: dict[int, Execution] = {}  # unfinished; each use is one step
+        self.executions: dict[int, Execution] = {}  # unfinished; each use is atomic
         self._parcels: dict[int, list[Any]] = {}  # of the current step
         self._serial = self._abandoned = 0  # as in `History`
         # The last step's assignments. The device's thread sets it before it answers the host,
@@ -61,8 +62,8 @@ class Worker:
     def _on_setup(
         self, _: int, topology: Topology, seed: int, blas_threads: int | None, keep_alive: float
     ) -> None:
-        store.here._topology = topology
-        self._config = StepConfig(store.here._topology, store.here, seed, math.inf)
+        store.core.topology = topology
+        self._config = StepConfig(topology, store.backend, seed, math.inf)
         if blas_threads is not None:
             blas.limit.request(self, blas_threads)
             self._device.post(blas.limit.apply_to_this_thread)
@@ -70,23 +71,23 @@ class Worker:
             _give_up_on_silence(self._channel.socket, keep_alive)
             spawn(self._show_signs_of_life, keep_alive / 4)
 
-    def _on_run(self, number: int, order: RunRequest, uploads: Packed, call: Packed) -> None:
-        self._on_free(0, order.freed)
-        if order.history.current <= self._abandoned:  # it was overtaken on its way
+    def _on_run(self, number: int, request: RunRequest, uploads: Packed, call: Packed) -> None:
+        self._on_free(0, request.freed)
+        if request.history.current <= self._abandoned:  # it was overtaken on its way
             self._channel.send("done", number, None, Failure(None, 0, False, None, []), [])
             return
-        self._catch_up(order.history)
-        if order.folder is not None:
+        self._catch_up(request.history)
+        if request.folder is not None:
             with contextlib.suppress(OSError):  # another machine may not have it
-                os.chdir(order.folder)
-        if missing := [folder for folder in order.path if folder not in sys.path]:
+                os.chdir(request.folder)
+        if missing := [folder for folder in request.path if folder not in sys.path]:
             sys.path[:0] = missing
             importlib.invalidate_caches()
-        errand = Execution(self._channel, self._world, self._config, number, order)
-        errand.parcels = self._parcels
-        self.executions[number] = errand
+        execution = Execution(self._channel, self._world, self._config, number, request)
+        execution.parcels = self._parcels
+        self.executions[number] = execution
         wind_up = partial(self._wind_up, number)
-        self._device.post(partial(_or_exit, errand.run, uploads, call, wind_up))
+        self._device.post(partial(_or_exit, execution.run, uploads, call, wind_up))
 
     def _catch_up(self, history: History) -> None:
         """Settle the steps before the current one."""
@@ -97,10 +98,10 @@ class Worker:
                 cell.values[self._world.rank] = value
             self._serial, self._parcels = history.current, {}
 
-    def _wind_up(self, number: int, errand: Execution) -> None:
-        with errand.step.lock:
-            if not errand.member.abandoned:
-                self._pending = errand.brief.history.current, dict(errand.member.assigned)
+    def _wind_up(self, number: int, execution: Execution) -> None:
+        with execution.step.lock:
+            if not execution.member.abandoned:
+                self._pending = execution.request.history.current, dict(execution.member.assigned)
         for stream in self._streams:
             if not stream.closed:
                 stream.flush()
@@ -110,16 +111,16 @@ class Worker:
         self.executions[number].replies.put(reply)
 
     def _on_stop(self, number: int) -> None:
-        if (errand := self.executions.get(number)) is not None:
-            errand.stop()
+        if (execution := self.executions.get(number)) is not None:
+            execution.stop()
 
     def _on_abandon(self, serial: int) -> None:
         if serial <= self._abandoned:
             return
         self._abandoned = serial
-        for errand in self.executions.copy().values():
-            errand.step.stop()
-            errand.step.abandon([errand.member])
+        for execution in self.executions.copy().values():
+            execution.step.stop()
+            execution.step.abandon([execution.member])
         # Always, since the host counts on a new thread, which it will have initialised.
         self._device.close(timeout=0)
         self._device = DeviceThread(self._device.name)

@@ -24,7 +24,7 @@ _NOTE = (
 
 
 def end_job(channel: Channel, error: BaseException, number: int = 0) -> NoReturn:
-    """Tell the host, which hangs up on all workers. `number` is that of the errand, if any.
+    """Tell the host, which hangs up on all workers. `number` is that of the execution, if any.
 
     The thread stays here until the process exits, so the traceback keeps MPI's buffers alive.
     """

@@ -5,9 +5,8 @@ import contextvars
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from parallel_device.mpi.wire.handles import Handle
 from parallel_device.mpi.wire.packing import Packed, pack, unpack
 from parallel_device.mpi.wire.pieces import Orders, Piece
 from parallel_device.mpi.wire.portable import CallRecord, Failure
+from parallel_device.mpi.wire.requests import RunRequest
 from parallel_device.mpi.worker import breakage, store, transfers
 from parallel_device.rules import arrays, trees
 from parallel_device.rules.leaves import read_only
@@ -34,51 +34,25 @@ _KEPT_BYTES = 4096  # a smaller result goes back with the answer, since it is li
 _keys = itertools.count(-1, -1)
 
 
-class History(NamedTuple):
-    """Serial numbers of steps. Each request has them, so no message depends on an earlier one."""
-
-    current: int
-    committed: int  # the last step whose assignments last
-    abandoned: int  # the last in which the host gave up on this worker's thread
-
-
-@dataclass
-class RunRequest:
-    """What the host says about an errand, besides its function."""
-
-    history: History
-    freed: list[int]
-    path: list[str]
-    folder: str | None  # the host's working directory
-    step_id: int | None
-    origin: stacks.Site | None
-    alone: str | None
-    anonymous: bool
-    keeps_result: bool
-    traced: bool
-    errstate: Any
-    initializer: Packed | None
-
-
 class Execution:
     """A step of one member. The device's thread runs it, and the channel's reader steers it."""
 
     def __init__(
-        self, channel: Channel, world: Any, setting: StepConfig, number: int, order: RunRequest
+        self, channel: Channel, world: Any, config: StepConfig, number: int, request: RunRequest
     ) -> None:
         self._channel = channel
         self._world = world
         self._number = number
-        self.brief = order
+        self.request = request
         self.replies: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
         self.parcels: dict[int, list[Any]] = {}  # large messages, until the host says where to
         self._told_to_stop = False
         self._bound = False  # whether a peer may be counting on a transfer; the device's thread's
-        step = self.step = Step(setting, math.inf, None, None)
-        step.id, step.origin, step.relay = order.step_id, order.origin, self
-        step.recorders = (Recorder(),) if order.traced else ()
+        step = self.step = Step(config, math.inf, None, None)
+        step.id, step.origin, step.relay = request.step_id, request.origin, self
+        step.recorders = (Recorder(),) if request.traced else ()
         self.member = Member(step, world.rank, (contextvars.Context(), int, (), {}))
-        self.member.alone, self.member.anonymous = order.alone, order.anonymous
+        self.member.alone, self.member.anonymous = request.alone, request.anonymous
         step.members, step.unfinished = [self.member] * world.size, 1
 
     def run(
@@ -88,7 +62,7 @@ class Execution:
         member, step = self.member, self.step
         began = step.pace.now(member)
         member.task = contextvars.Context(), self._call, (uploads, call), {}
-        member.run(self.brief.initializer and self._initialize)
+        member.run(self.request.initializer and self._initialize)
         failure = Failure.of(member) if step.stopped else None
         events = [
             e._replace(start=e.start - began, end=e.end - began, site=portable.site(e.site))
@@ -110,15 +84,15 @@ class Execution:
         self.step.stop()
 
     def _initialize(self) -> None:
-        assert self.brief.initializer is not None
-        _load(self.brief.initializer, "the initializer")()
+        assert self.request.initializer is not None
+        _load(self.request.initializer, "the initializer")()
         self.member.alone = None
         self._say("initialized")
 
     def _call(self, uploads: Packed, call: Packed) -> Packed:
         store.held.update(_load(uploads, "an argument"))
         fn, args, kwargs = _load(call, "the function or an argument")
-        np.seterr(**self.brief.errstate)
+        np.seterr(**self.request.errstate)
         # An error in a collective fails the step at once, even if the function catches it.
         token = self.step.on_stop(self._report_failure)
         try:
@@ -129,7 +103,7 @@ class Execution:
 
     def _pack_result(self, result: Any) -> Packed:
         kept: dict[int, Any] = {}
-        if self.brief.keeps_result:
+        if self.request.keeps_result:
             leaves, structure = trees.flatten(result)
             for index, leaf in enumerate(map(localized, leaves)):
                 is_plain = type(leaf) is np.ndarray and not leaf.dtype.hasobject

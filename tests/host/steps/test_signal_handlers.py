@@ -43,9 +43,9 @@ def test_a_handler_in_the_middle_of_a_step_is_refused(use, on_signal, tmp_path):
 def test_a_handler_in_the_middle_of_a_submit_is_refused(on_signal, monkeypatch):
     def enter_and_signal(sequence, request):
         monkeypatch.undo()
-        has_turn = sequence.enter(request)
+        is_first = sequence.enter(request)
         signal.raise_signal(signal.SIGUSR1)
-        return has_turn
+        return is_first
 
     with pdev.ParallelDevice(2) as device:
         on_signal(lambda: device.collect(pdev.rank))

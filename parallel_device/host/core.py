@@ -1,0 +1,50 @@
+"""All that tensors, variables, `map` and checkpoints need of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+from parallel_device.rules.topology import Topology
+
+Result = TypeVar("Result")
+
+
+class Storage(Protocol):
+    """How data and functions reach the devices, which may be other processes."""
+
+    def place(self, components: Sequence[Any]) -> tuple[Any, ...]:
+        """What a tensor holds for these components."""
+
+    def fetch(self, held: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inverse of `place`."""
+
+    def coordinator(self, fn: Callable[[], Result]) -> Callable[[], Result]:
+        """Mark a step's function that needs the host's memory. It must `delegate` the real work."""
+
+    def delegate(self, fn: Callable[..., Result], *args: Any) -> Result:
+        """In a coordinator, call `fn` on the device itself."""
+
+
+class Core(ABC):
+    """One device's topology, storage and steps. Its fields never change once it is in use.
+
+    Each device has one core, so values belong to the same device if they have the same core.
+    """
+
+    topology: Topology
+    storage: Storage
+    owner: Callable[[], Any]
+    """A weak reference to the device as users know it, which ends its threads when it is dropped.
+
+    So whatever keeps a core for later, as a tensor does, must keep `owner()` too.
+    """
+
+    @abstractmethod
+    def run(
+        self, call: str, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        """`execute` for the library's own steps, which take no step id. Messages name `call`."""
+
+    @abstractmethod
+    def collect(self, call: str, fn: Callable[..., Any], *args: Any) -> list[Any]:
+        """As `run`, but return a plain list of whatever each device returned."""

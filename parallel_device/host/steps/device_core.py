@@ -1,0 +1,79 @@
+"""The core of a real device, which turns calls into requests for its runner."""
+
+import math
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from device_thread import checks
+from device_thread.cancellation import CancellationManager, optional_manager
+from parallel_device.host.core import Core
+from parallel_device.host.steps.arguments import Arguments, Placement
+from parallel_device.host.steps.request import Request
+from parallel_device.host.steps.runner import Runner
+from parallel_device.host.tensors import packing
+from parallel_device.runtime.member import this_thread
+from parallel_device.runtime.step import Step
+from parallel_device.runtime.tracing.events import Recorder
+
+
+class DeviceCore(Core):
+    """The `Core` of `owner`, whose steps `runner` performs."""
+
+    def __init__(self, owner: object, runner: Runner, placement: Placement) -> None:
+        self.topology = runner.config.topology
+        self.storage = runner.config.backend
+        self.owner = weakref.ref(owner)
+        self.recorders: list[Recorder] = []  # of the open traces; each use of it is atomic
+        self._runner = runner
+        self._placement = placement
+
+    def run(
+        self, call: str, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        request = self.request(call, fn, args, kwargs)
+        request.numbered, request.step.name = False, call
+        return self._runner.run(request)
+
+    def collect(self, call: str, fn: Callable[..., Any], *args: Any) -> list[Any]:
+        __tracebackhide__ = True
+        request = self.request("collect", fn, args, None)
+        request.call, request.numbered, request.step.name = call, False, call
+        results: list[Any] = self._runner.run(request)
+        return results
+
+    def request(
+        self,
+        call: str,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
+        step_id: int | None = None,
+        misplaced: Collection[str] = (),
+    ) -> Request:
+        """Check the caller and the arguments of `call`, and make its step."""
+        if misplaced:
+            name = next(iter(misplaced))
+            raise TypeError(
+                f"{call} has no option {name!r}: it takes kwargs, timeout, cancellation and "
+                f"step_id. To pass it on to fn, write kwargs={{{name!r}: ...}}."
+            )
+        self._runner.require_open(call)
+        self._runner.require_drivable(call)
+        arguments = Arguments(self, self._placement, fn, args, kwargs)
+        seconds = math.inf if timeout is None else checks.time_limit(timeout, "timeout")
+        if cancellation is not None:
+            cancellation = optional_manager(cancellation, "cancellation")
+        if step_id is not None:
+            step_id = checks.integer(step_id, "step_id", least=0)
+        step = Step(self._runner.config, seconds, cancellation, this_thread.member)
+        step.id, step.keeps_results = step_id, call != "collect"
+        if self.recorders:
+            step.recorders = tuple(self.recorders)
+            step.name = str(getattr(getattr(fn, "func", fn), "__name__", call))
+        wrap = list if call == "collect" else partial(packing.pack_results, self)
+        return Request(step, call, self.owner(), arguments.tasks, wrap, numbered=step_id is None)
