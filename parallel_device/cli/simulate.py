@@ -3,19 +3,22 @@
 import argparse
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from device_thread import log
 from device_thread.errors import InvalidArgumentError, brief
-from parallel_device.cli import failures, fault_flags, processes, programs, scaling, values
+from parallel_device.cli import failures, fault_flags, programs, scaling, values
 from parallel_device.cli.failures import Status, UsageError
 from parallel_device.rules.topology import Devices, Topology
 from parallel_device.runtime.tracing import files
 from parallel_device.simulation import Cluster, Simulator
 from parallel_device.simulation.faults import Faults
+from parallel_device.stress.supervisor import Supervisor, send
 
 FORMAT_VERSION = 1
 
@@ -75,7 +78,7 @@ def perform(options: argparse.Namespace) -> None:
         # This process is fresh too, until it has loaded the program. So it takes the last run.
         simulate = partial(_simulate, options, cluster)
         *earlier, last = options.devices
-        runs = [processes.call_afresh(partial(simulate, devices)) for devices in earlier]
+        runs = [_in_new_process(partial(simulate, devices)) for devices in earlier]
         runs.append(simulate(last, trace))
 
         rows, notes = scaling.compare(runs), list(_notes(options, runs))
@@ -134,6 +137,34 @@ def _simulate(
         heading = "Until the failure: " if failure else ""
         print(f"\n{heading}{report}", end="\n\n" if is_sweep else "\n", flush=True)
     return scaling.Run(label, failure, json.loads(report.to_json()))
+
+
+def _in_new_process(simulate: Callable[[], scaling.Run]) -> scaling.Run:
+    """Run where no earlier run has left any state. Wrong usage, exits and Ctrl-C come back."""
+    failures.flush_output()
+    with Supervisor[scaling.Run]() as supervisor:
+        child = supervisor.start(partial(_send_run, simulate))
+        while supervisor.receive():
+            pass
+        child.process.join()  # the program's threads and exit handlers may still print
+    if child.error is not None:
+        raise child.error
+    if child.value is None:
+        print(f"parallel-device: {child.describe_exit()}", file=sys.stderr)
+        raise SystemExit(max(child.process.exitcode or 0, Status.FAILED))
+    return child.value
+
+
+def _send_run(simulate: Callable[[], scaling.Run], parent: Connection) -> None:
+    result: scaling.Run | BaseException
+    try:
+        result = simulate()
+    except (UsageError, SystemExit, KeyboardInterrupt) as error:
+        result = error
+    except BaseException as error:  # shown here, since neither it nor its frames may pickle
+        failures.show(error)
+        result = SystemExit(Status.FAILED)
+    send(parent, result, is_last=True)
 
 
 def _notes(options: argparse.Namespace, runs: Sequence[scaling.Run]) -> Iterator[str]:

@@ -4,28 +4,23 @@ import argparse
 import contextlib
 import io
 import os
-import re
 import shlex
 import shutil
 import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from device_thread.errors import FailedPreconditionError, InvalidArgumentError, brief
-from parallel_device.cli import findings, programs, values
+from device_thread.errors import FailedPreconditionError, InvalidArgumentError
+from parallel_device.cli import programs, values
 from parallel_device.cli.failures import Status, UsageError
-from parallel_device.cli.findings import Findings, Found
-from parallel_device.cli.jobs import JobError, Jobs, Search
-from parallel_device.host.progress import progress_bar
 from parallel_device.runtime.failures import stacks
-from parallel_device.stress import Failure, tokens
+from parallel_device.stress import Report, findings, jobs, tokens
 from parallel_device.stress.exploration import Exploration, Settings, reproduce
-from parallel_device.stress.judging import signature
-from parallel_device.stress.report import counted
-from parallel_device.stress.soak import Soak, Upset
+from parallel_device.stress.soak import Soak
 
 _MAX_JOBS = 256
 _EXIT_SECONDS = 2.0
@@ -69,18 +64,18 @@ def perform(options: argparse.Namespace) -> None:
     """Search or replay, and report."""
     began, junit = time.monotonic(), _junit_path(options.junit)
     with values.json_output() if options.json else contextlib.nullcontext(sys.stdout) as output:
-        found, interrupted = _search(options) if options.replay is None else _replay(options)
-        outcome = found, time.monotonic() - began, interrupted
+        report, interrupted = _search(options) if options.replay is None else _replay(options)
+        report = replace(report, seconds=time.monotonic() - began)
         if isinstance(output, io.TextIOWrapper):
             output.reconfigure(errors="backslashreplace")
         show = findings.as_json if options.json else findings.as_text
-        print(show(*outcome), file=output, flush=True)
+        print(show(report, interrupted), file=output, flush=True)
     if junit:
         try:
-            junit.write_bytes(findings.as_junit(*outcome, options.program))
+            junit.write_bytes(findings.as_junit(report, interrupted, options.program))
         except OSError as error:
             raise UsageError(f"argument --junit: cannot write {junit}: {error.strerror}") from None
-    status = Status.FAILED if found.failures else Status.FINE
+    status = Status.FINE if report.ok else Status.FAILED
     status = Status.INTERRUPTED if interrupted else status
     if options.replay is not None:
         threading.Thread(target=_ensure_exit, args=(status,), daemon=True).start()
@@ -88,7 +83,7 @@ def perform(options: argparse.Namespace) -> None:
         raise SystemExit(status)
 
 
-def _search(options: argparse.Namespace) -> tuple[Findings, bool]:
+def _search(options: argparse.Namespace) -> tuple[Report, bool]:
     settings = _settings(options)
     count = min(options.jobs, options.runs)
     launcher, words = _launcher()
@@ -97,16 +92,18 @@ def _search(options: argparse.Namespace) -> tuple[Findings, bool]:
         partial(_prepare, options, settings, (index, count), launcher, again)
         for index in range(count)
     ]
-    jobs, interrupted = Jobs(searches, options.max_seconds + _SILENCE_SECONDS, again), False
     try:
-        with progress_bar("stress", settings.total_runs, shown=True) as advance:
-            jobs.run(advance)
-    except KeyboardInterrupt:
-        interrupted = True
-    except JobError as error:
+        return jobs.run(
+            searches,
+            total_runs=settings.total_runs,
+            max_silence=options.max_seconds + _SILENCE_SECONDS,
+            command=again,
+            verbose=options.verbose,
+            usage_error=UsageError,
+        )
+    except jobs.JobError as error:
         print(error, file=sys.stderr)
         raise SystemExit(Status.FAILED) from None
-    return findings.merged(jobs.findings()), interrupted
 
 
 def _settings(options: argparse.Namespace) -> Settings:
@@ -139,30 +136,15 @@ def _prepare(
     share: tuple[int, int],
     launcher: list[str],
     again: str,
-) -> Search:
+) -> jobs.Search:
     """One job's search, made in its own process."""
     program = programs.load(options.program, options.arguments)
     if options.real:
-        soak = Soak(program, settings, share)
-
-        def soaked() -> Findings:
-            upsets = [_from_upset(u, again, options.verbose) for u in list(soak.upsets.values())]
-            return Findings(upsets, list(soak.warnings), soak.runs)
-
-        return Search(soak.run, soaked)
-    exploration = Exploration(
-        program, settings, command=_replay_command(options, launcher), share=share
-    )
-
-    def explored() -> Findings:
-        report = exploration.report()
-        found = [_from_failure(failure, options.verbose) for failure in report.failures]
-        return Findings(found, report.warnings, report.runs)
-
-    return Search(exploration.run, explored)
+        return Soak(program, settings, again, share)
+    return Exploration(program, settings, _replay_command(options, launcher), share)
 
 
-def _replay(options: argparse.Namespace) -> tuple[Findings, bool]:
+def _replay(options: argparse.Namespace) -> tuple[Report, bool]:
     """In this process, where a debugger has the terminal."""
     try:
         tokens.decode(options.replay)
@@ -173,49 +155,14 @@ def _replay(options: argparse.Namespace) -> tuple[Findings, bool]:
     try:
         failure = reproduce(program, options.replay, command)
     except KeyboardInterrupt:
-        return Findings(), True
+        return Report(), True
     except FailedPreconditionError as error:
         if stacks.raised_at(error) is not None:
             raise  # the program's own
         raise UsageError(f"argument --replay: {error}") from None
     if failure is None:
-        return Findings([], ["only this schedule was tried. Search again for others."], 1), False
-    return Findings([_from_failure(failure, options.verbose)], [], 1), False
-
-
-def _from_failure(failure: Failure, verbose: bool) -> Found:
-    kind, error, devices = failure.kind, failure.error, failure.devices
-    return Found(
-        kind,
-        devices,
-        _with_flags(brief(error)),
-        _story(kind, devices, error, failure.recipe, verbose),
-        failure.command,
-        signature(kind, error),
-        failure.token,
-        failure.steps,
-        failure.confirmed,
-    )
-
-
-def _from_upset(upset: Upset, again: str, verbose: bool) -> Found:
-    kind, error, devices, circumstances = upset
-    recipe = (
-        f"Seen on real threads with {circumstances}. Their timing cannot be replayed.\n"
-        f"Soak it again with: {again}"
-    )
-    text = _story(kind, devices, error, recipe, verbose)
-    return Found(kind, devices, _with_flags(brief(error)), text, again, signature(kind, error))
-
-
-def _story(kind: str, devices: int, error: BaseException, recipe: str, verbose: bool) -> str:
-    traceback = _with_flags(stacks.error_text(error, internals=verbose))
-    return f"{kind} on {counted(devices, 'device')}\n{traceback}\n\n{recipe}"
-
-
-def _with_flags(text: str) -> str:
-    """A hang's message names an option of `explore`. Name the flag in its place."""
-    return re.sub(r"(the run (?:took more than|passed)) max_", r"\1 --max-", text)
+        return Report([], ["only this schedule was tried. Search again for others."], 1), False
+    return findings.portable(Report([failure], [], 1), options.verbose), False
 
 
 def _replay_command(options: argparse.Namespace, launcher: list[str]) -> Callable[[str], str]:

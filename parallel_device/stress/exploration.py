@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from device_thread import checks
 from device_thread.errors import FailedPreconditionError, InvalidArgumentError
@@ -17,12 +17,12 @@ from parallel_device.host.progress import progress_bar
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.failures import outcomes as notes
 from parallel_device.stress import report, tokens
-from parallel_device.stress.judging import Finding, Judge
-from parallel_device.stress.report import Failure, Report
-from parallel_device.stress.running import Lab, Program
+from parallel_device.stress.judging import Judge
+from parallel_device.stress.report import Failure, Report, signature
+from parallel_device.stress.running import Lab, Program, Run
 from parallel_device.stress.shrinking import Shrinker
 from parallel_device.stress.strategies import STRATEGIES
-from parallel_device.stress.trial import Injection, Layout, Seeded, Trial
+from parallel_device.stress.trial import Injection, Kind, Layout, Seeded, Trial
 
 MAX_FAILURES = 10
 """An exploration ends early with so many distinct ones."""
@@ -98,10 +98,10 @@ def reproduce(
     switches, milliseconds = token.limits if token.kind == "hang" else (math.inf, math.inf)
     with Lab(program, switches, milliseconds / 1000) as lab:
         judge = Judge(lab, same_across_devices=token.kind == "device_count")
-        run, finding = judge.try_out(token.trial, token.shape)
-        if finding is not None:
+        run, failure = judge.try_out(token.trial, token.shape)
+        if failure is not None:
             command = command or _command_for(program)
-            return _failure(finding, tokens.encode(token), 1, True, command)
+            return _with_token(failure, run, tokens.encode(token), command, number=1)
         cannot_compare = token.kind in ("nondeterminism", "recovery")
         if cannot_compare and (error := judge.plain_run(token.trial).error) is not None:
             raise error
@@ -172,7 +172,7 @@ class Settings:
 
 
 class Exploration:
-    """One search. `report` tells what it has found so far, even after a Ctrl-C.
+    """One search. Any thread may call `report`, while it runs or after a Ctrl-C.
 
     `command` makes a token's replay command. With `share=(i, n)` it makes only every n-th run.
     """
@@ -189,7 +189,8 @@ class Exploration:
         self._settings = settings
         self._command = command or _command_for(program)
         self._share = share
-        self._failures: dict[object, Failure] = {}
+        # Only the thread in `run` writes these. `report` copies each one atomically.
+        self._failures: dict[str, Failure] = {}  # by signature
         self._warnings: dict[str, None] = {}
         self._runs = 0
         self._began = time.monotonic()
@@ -223,13 +224,13 @@ class Exploration:
             is_mine = number % shares == index
             if not is_mine and number:
                 continue
-            run, finding = judge.try_out(trial)
+            run, failure = judge.try_out(trial)
             self._runs += is_mine
             advance(is_mine and trial.injection is None)
             for crossing in run.seen.crossed:
                 self._warnings[report.describe_crossing(*crossing)] = None
-            if finding is not None and finding.signature not in self._failures:
-                self._investigate(judge, finding, number + 1)
+            if failure is not None and signature(failure) not in self._failures:
+                self._investigate(judge, run, failure, number + 1)
             if run.seen.hang is not None or len(self._failures) >= MAX_FAILURES:
                 return
             if time.monotonic() > deadline:
@@ -253,42 +254,46 @@ class Exploration:
             is_first_unbuffered = number == 1 and not buffered and reference.seen.sent
             yield replace(plain, buffered=buffered, schedule=() if is_first_unbuffered else drawn)
 
-    def _investigate(self, judge: Judge, finding: Finding, number: int) -> None:
+    def _investigate(self, judge: Judge, run: Run, failure: Failure, number: int) -> None:
         """Confirm and shrink a new failure. It is in the report from the first moment."""
+        key = signature(failure)
 
-        def keep(kept: Finding, confirmed: bool) -> None:
-            token = self._token(kept)
-            self._failures[finding.signature] = _failure(
-                kept, token, number, confirmed, self._command
-            )
+        def keep(run: Run, failure: Failure) -> None:
+            token = self._token(run, cast(Kind, failure.kind))
+            self._failures[key] = _with_token(failure, run, token, self._command, number)
 
-        keep(finding, True)
-        shrinker = Shrinker(judge, finding)
+        keep(run, failure)
+        shrinker = Shrinker(judge, run, failure)
         if not shrinker.confirm():
-            keep(finding, False)
+            self._failures[key] = replace(self._failures[key], confirmed=False)
             return
         shrinker.shrink(lambda plain: self._trials(judge, plain), self._explored)
-        best = shrinker.best
-        is_long = len(best.run.seen.controller.switches) > tokens.MAX_SWITCHES
-        keep(finding if is_long else best, True)
+        if len(shrinker.run.seen.controller.switches) <= tokens.MAX_SWITCHES:
+            keep(shrinker.run, shrinker.failure)
 
-    def _token(self, finding: Finding) -> str:
-        trial, controller = finding.run.trial, finding.run.seen.controller
+    def _token(self, run: Run, kind: Kind) -> str:
+        trial, controller = run.trial, run.seen.controller
         if not isinstance(trial.schedule, Seeded):
             trial = replace(
                 trial, schedule=tuple((s.moment, s.chosen) for s in controller.switches)
             )
         limits = self._settings.max_switches, math.ceil(self._settings.max_seconds * 1000)
         name = name_checksum(self._program)
-        return tokens.encode(tokens.Token(trial, finding.kind, controller.shape, name, limits))
+        return tokens.encode(tokens.Token(trial, kind, controller.shape, name, limits))
 
 
-def _failure(
-    finding: Finding, token: str, number: int, confirmed: bool, command: Callable[[str], str]
+def _with_token(
+    failure: Failure, run: Run, token: str, command: Callable[[str], str], number: int
 ) -> Failure:
-    steps, count = report.describe(finding.run), finding.run.trial.count
-    return Failure(
-        finding.kind, finding.error, token, count, steps, number, confirmed, command(token)
+    """`failure`, with all that it takes to repeat `run`."""
+    return replace(
+        failure,
+        token=token,
+        devices=run.trial.count,
+        steps=report.describe(run),
+        run=number,
+        confirmed=True,
+        command=command(token),
     )
 
 

@@ -1,39 +1,18 @@
 """Deciding whether a run failed, and in which way."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from device_thread.errors import DeadlockError, MismatchError, brief
 from parallel_device.runtime.failures import outcomes, stacks
 from parallel_device.simulation.faults import InjectedFault
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Shape
+from parallel_device.stress.report import Failure
 from parallel_device.stress.running import Lab, Run
 from parallel_device.stress.strategies import STRATEGIES
-from parallel_device.stress.trial import Kind, Script, Seeded, Trial
+from parallel_device.stress.trial import Script, Seeded, Trial
 
 _BUFFERED_TRIES = 14
-
-
-@dataclass
-class Finding:
-    """A run that failed."""
-
-    kind: Kind
-    error: BaseException
-    run: Run
-
-    @property
-    def signature(self) -> str:
-        """Equal for findings that look like one bug."""
-        return signature(self.kind, self.error)
-
-
-def signature(kind: str, error: BaseException) -> str:
-    """Errors are told apart by their type and line, and other failures by their kind alone."""
-    if kind != "error":
-        return kind  # which device reports it, and from where, varies with the schedule
-    site = stacks.raised_at(error)
-    return f"{type(error).__qualname__} {site and (site[0].co_filename, site[1])}"
 
 
 class Judge:
@@ -53,33 +32,33 @@ class Judge:
             self._plain[plain] = self.lab.run(plain)
         return self._plain[plain]
 
-    def try_out(self, trial: Trial, expected: Shape | None = None) -> tuple[Run, Finding | None]:
+    def try_out(self, trial: Trial, expected: Shape | None = None) -> tuple[Run, Failure | None]:
         """Run a trial, and say what is wrong with it."""
         plain = self.plain_run(trial)
         # A hang is not waited for twice.
         run = plain if trial == plain.trial and plain.timed_out else self.lab.run(trial, expected)
         if run.seen.hang is not None:
             assert run.error is not None
-            return run, Finding("hang", run.error, run)
+            return run, Failure("hang", run.error)
         if run.seen.injected is not None:
             return run, self._recovery(run, plain)
         if run.error is not None:
             return run, self._raised(run, run.error)
         return run, self._nondeterminism(run, plain) or self._device_count(run)
 
-    def _raised(self, run: Run, error: BaseException) -> Finding:
+    def _raised(self, run: Run, error: BaseException) -> Failure:
         if isinstance(error, MismatchError):
-            return Finding("mismatch", error, run)
+            return Failure("mismatch", error)
         if not isinstance(error, DeadlockError):
-            return Finding("error", error, run)
+            return Failure("error", error)
         if run.trial.buffered or self._deadlocks_with_buffers(run.trial):
-            return Finding("deadlock", error, run)
+            return Failure("deadlock", error)
         outcomes.add_note(
             error,
             "This happens only when send waits for its recv, as it does for large "
             "messages. Let one side receive first, or use shift.",
         )
-        return Finding("buffering", error, run)
+        return Failure("buffering", error)
 
     def _deadlocks_with_buffers(self, trial: Trial) -> bool:
         """Buffers change where a schedule leads, so a race could slip past a single try."""
@@ -95,7 +74,7 @@ class Judge:
             self._racy[plain] = any(map(deadlocks, others))
         return self._racy[plain] or deadlocks(trial.schedule)
 
-    def _nondeterminism(self, run: Run, plain: Run) -> Finding | None:
+    def _nondeterminism(self, run: Run, plain: Run) -> Failure | None:
         is_repeat = run.trial == plain.trial
         found = (
             self._difference(plain, run) if is_repeat or plain.trial not in self._unsteady else None
@@ -116,9 +95,9 @@ class Judge:
                 "when devices run in rank order. Look for recv without a source, or for Python "
                 "objects that devices share."
             )
-        return Finding("nondeterminism", MismatchError(text), run)
+        return Failure("nondeterminism", MismatchError(text))
 
-    def _device_count(self, run: Run) -> Finding | None:
+    def _device_count(self, run: Run) -> Failure | None:
         trial = run.trial
         if not self.same_across_devices or trial != trial.plain() or trial.count == 1:
             return None
@@ -127,7 +106,7 @@ class Judge:
         if single.error is not None:
             error = MismatchError(f"on one device the program raises {brief(single.error)}")
             error.__cause__ = single.error
-            return Finding("device_count", error, run)
+            return Failure("device_count", error)
         found = self._difference(single, run, close=True)
         if found is None:
             return None
@@ -136,9 +115,9 @@ class Judge:
             f"{found[2]} on {trial.count}. Look for a mean of means, a missing all_reduce, or "
             "random numbers that differ by device."
         )
-        return Finding("device_count", MismatchError(text), run)
+        return Failure("device_count", MismatchError(text))
 
-    def _recovery(self, run: Run, plain: Run) -> Finding | None:
+    def _recovery(self, run: Run, plain: Run) -> Failure | None:
         assert run.trial.injection is not None
         if run.error is not None:
             if any(isinstance(each, InjectedFault) for each in stacks.chain(run.error)):
@@ -153,7 +132,7 @@ class Judge:
             f"program {outcome}. It must let the failure out, or repeat the work."
         )
         error.__cause__ = run.error
-        return Finding("recovery", error, run)
+        return Failure("recovery", error)
 
     def _difference(self, a: Run, b: Run, *, close: bool = False) -> tuple[str, str, str] | None:
         if a.result is None or b.result is None:

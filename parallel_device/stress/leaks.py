@@ -9,6 +9,8 @@ import tracemalloc
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from parallel_device.stress.report import CommandKind
+
 _LEAKED_BYTES_A_RUN = 1024
 _LEAKED_BYTES = 128 << 10  # in all: NumPy's cache of small buffers fills over many runs
 
@@ -43,7 +45,7 @@ class Leaks:
             _Census(runs, self._known, memory, sum(memory.values())),
         ]
 
-    def found(self) -> Iterator[tuple[str, str]]:
+    def found(self) -> Iterator[tuple[CommandKind, str]]:
         if len(self._counts) < 3:
             return
         first, _, last = self._counts

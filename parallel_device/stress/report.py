@@ -3,6 +3,7 @@
 import dataclasses
 import linecache
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from parallel_device.runtime.failures import outcomes as notes
 from parallel_device.runtime.failures import stacks
@@ -12,10 +13,13 @@ from parallel_device.stress.trial import HOST, Kind
 
 _SHOWN_SWITCHES = 8
 
+CommandKind: TypeAlias = Literal["crash", "thread_leak", "memory_leak"]
+"""The kinds of failure that only the command finds. No token holds one."""
+
 
 @dataclass(frozen=True, repr=False)
 class Failure:
-    """One way in which the program fails. `str` of it is the whole story.
+    """One way in which the program fails. `str` of it shows the error and how to repeat it.
 
     Attributes:
         kind: "error", "deadlock", "mismatch", "buffering", "nondeterminism", "device_count",
@@ -29,14 +33,16 @@ class Failure:
         command: what to paste to replay it.
     """
 
-    kind: Kind
+    # A failure on real threads, or of a whole process, cannot be replayed. It has no token, and its
+    # `command` repeats the search. On real threads its one item of `steps` is the disturbance.
+    kind: Kind | CommandKind
     error: BaseException
-    token: str
-    devices: int
-    steps: tuple[str, ...]
-    run: int
-    confirmed: bool
-    command: str
+    token: str = ""
+    devices: int = 0  # 0 if it is not known
+    steps: tuple[str, ...] = ()
+    run: int = 0
+    confirmed: bool = False
+    command: str = ""
 
     def __repr__(self) -> str:
         return f"<Failure {self.kind} on {counted(self.devices, 'device')}, {self.token}>"
@@ -48,6 +54,13 @@ class Failure:
     @property
     def recipe(self) -> str:
         """How it comes about, and how to see it again."""
+        if not self.token and self.steps:
+            return (
+                f"Seen on real threads with {self.steps[0]}. Their timing cannot be replayed.\n"
+                f"Soak it again with: {self.command}"
+            )
+        if not self.token:
+            return f"There is no token. Search again with: {self.command}"
         lines = ["It fails even when devices simply run in rank order."]
         if self.steps:
             lines = ["To get there, devices run in rank order, each until it waits, except that:"]
@@ -97,6 +110,14 @@ class Report:
         return "\n\n".join(
             [*(f"FAILED: {failure}" for failure in self.failures), *warnings, summary]
         )
+
+
+def signature(failure: Failure) -> str:
+    """Equal for failures that look like one bug: errors by type and line, and others by kind."""
+    if failure.kind != "error":
+        return failure.kind  # which device reports it, and from where, varies with the schedule
+    site = stacks.raised_at(failure.error)
+    return f"{type(failure.error).__qualname__} {site and (site[0].co_filename, site[1])}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from parallel_device.stress.judging import Finding, Judge
+from parallel_device.stress.judging import Judge
+from parallel_device.stress.report import Failure, signature
+from parallel_device.stress.running import Run
 from parallel_device.stress.trial import Script, Trial
 
 _MAX_TRIALS = 600
@@ -15,35 +17,35 @@ _SMALLER_COUNTS = 6
 
 
 class Shrinker:
-    """Keeps the smallest finding that still looks like the first."""
+    """Keeps the smallest `run` whose `failure` still looks like the first."""
 
-    def __init__(self, judge: Judge, finding: Finding) -> None:
+    def __init__(self, judge: Judge, run: Run, failure: Failure) -> None:
         self._judge = judge
-        self.best = finding
-        self._signature = finding.signature
+        self.run, self.failure = run, failure
+        self._signature = signature(failure)
         self._trials = 0
         self._deadline = time.monotonic() + _MAX_SECONDS
 
     def confirm(self) -> bool:
         """Whether the failure comes again."""
-        return self._fails(self.best.run.trial)
+        return self._fails(self.run.trial)
 
     def shrink(self, vary: Callable[[Trial], Iterator[Trial]], explored: Iterable[object]) -> None:
         """Shrink within a budget. `vary` gives the trials for a plain one."""
-        if self.best.kind == "hang":  # each try would cost the whole limit
+        if self.failure.kind == "hang":  # each try would cost the whole limit
             return
         self._fewer_devices(vary, set(explored))
-        trial = self.best.run.trial
+        trial = self.run.trial
         if not trial.buffered:
             self._fails(replace(trial, buffered=True))
-        if not self._fails(replace(self.best.run.trial, schedule=())):
+        if not self._fails(replace(self.run.trial, schedule=())):
             self._fewer_switches()
             self._shorter_ending()
 
     def _fewer_devices(
         self, vary: Callable[[Trial], Iterator[Trial]], explored: set[object]
     ) -> None:
-        trial = self.best.run.trial
+        trial = self.run.trial
         if not isinstance(trial.devices, int):
             return
         needs_luck = trial != trial.plain() and self._judge.plain_run(trial).error is None
@@ -58,7 +60,7 @@ class Shrinker:
     def _fewer_switches(self) -> None:
         """Delta debugging: drop runs of switches, in ever shorter runs."""
         script = self._script()
-        if not self._fails(replace(self.best.run.trial, schedule=script)):
+        if not self._fails(replace(self.run.trial, schedule=script)):
             return
         size = len(script)
         while script and self._has_budget():
@@ -66,9 +68,7 @@ class Shrinker:
             stop = len(script)
             while stop > 0 and self._has_budget():
                 start = max(0, stop - size)
-                if self._fails(
-                    replace(self.best.run.trial, schedule=script[:start] + script[stop:])
-                ):
+                if self._fails(replace(self.run.trial, schedule=script[:start] + script[stop:])):
                     script = self._script()  # without those that no longer come up
                 stop = min(start, len(script))
             if size == 1 and len(script) == before:
@@ -76,7 +76,7 @@ class Shrinker:
 
     def _shorter_ending(self) -> None:
         """Put one new switch in place of the last few, which no dropping of switches can do."""
-        trial, script = self.best.run.trial, self._script()
+        trial, script = self.run.trial, self._script()
         for kept in range(len(script) - 1):
             if not self._has_budget():
                 return
@@ -88,7 +88,7 @@ class Shrinker:
                     return
 
     def _script(self) -> Script:
-        return tuple((s.moment, s.chosen) for s in self.best.run.seen.controller.switches)
+        return tuple((s.moment, s.chosen) for s in self.run.seen.controller.switches)
 
     def _has_budget(self) -> bool:
         return self._trials < _MAX_TRIALS and time.monotonic() < self._deadline
@@ -97,8 +97,8 @@ class Shrinker:
         if self._trials and not self._has_budget():
             return False
         self._trials += 1
-        _, finding = self._judge.try_out(trial)
-        if finding is None or finding.signature != self._signature:
+        run, failure = self._judge.try_out(trial)
+        if failure is None or signature(failure) != self._signature:
             return False
-        self.best = finding
+        self.run, self.failure = run, failure
         return True

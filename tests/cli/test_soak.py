@@ -9,10 +9,12 @@ from parallel_device.stress.soak import Soak
 
 
 def kinds(program):
-    soak = Soak(program, Settings.checked(3, 16, 0, False, "calls", False, None, 1000, 20))
+    settings = Settings.checked(3, 16, 0, False, "calls", False, None, 1000, 20)
+    soak = Soak(program, settings, command="")
     soak.run(lambda done: None)
-    assert soak.runs == 16
-    return {upset.kind: str(upset.error) for upset in soak.upsets.values()}
+    report = soak.report()
+    assert report.runs == 16
+    return {failure.kind: str(failure.error) for failure in report.failures}
 
 
 def step():

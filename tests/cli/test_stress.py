@@ -58,6 +58,16 @@ def test_jobs_share_the_runs_and_report_a_failure_once_in_json_and_xml(write, st
     assert stress("program.py", *FEW).returncode == 0
 
 
+@pytest.mark.parametrize("mode", [[], ["--real"]])
+def test_an_error_that_cannot_be_pickled_is_reported(write, stress, mode):
+    write("def main(device): raise ValueError('locked', threading.Lock())")
+    done = stress("program.py", "--devices", "2", "--runs", "2", "--json", *mode)
+    [failure] = json.loads(done.stdout)["failures"]
+    assert (failure["error"], failure["steps"]) == ("ValueError: locked", [])
+    assert (failure["token"] is None) == bool(mode)
+    assert "line 2, in main" in failure["text"]
+
+
 @pytest.mark.parametrize("words", [["missing.py"], ["program.py", "--real", "--faults"]])
 def test_wrong_usage_has_status_2(stress, words):
     done = stress(*words)
