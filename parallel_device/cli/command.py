@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BaseException as error:
         failures.show(error, internals=options.verbose)
         return Status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Status.FAILED
-    return Status.FINE
+    return Status.OK
 
 
 def _parse(words: list[str]) -> argparse.Namespace:

@@ -66,7 +66,7 @@ class _Watchdog:
         self.expired = False  # set by the watching thread, after the two fields below
         self._host_stack = traceback.StackSummary()
         self._device_stacks: list[str] = []
-        self._told = threading.Lock()  # whoever takes it tells of the error, and keeps it
+        self._reported = threading.Lock()  # whoever takes it reports the error, and keeps it
 
         if sys.platform != "win32":
             signal.signal(signal.SIGALRM, self._raise)
@@ -79,7 +79,7 @@ class _Watchdog:
 
     def explained(self) -> DeadlineExceededError:
         """The error, with the devices' stacks unless the step that it stopped has added them."""
-        if self._told.acquire(blocking=False) and not outcomes(self.error):
+        if self._reported.acquire(blocking=False) and not outcomes(self.error):
             for note in self._device_stacks:
                 self.error.add_note(note)
         return self.error
@@ -101,7 +101,7 @@ class _Watchdog:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
         time.sleep(_STAGE_SECONDS)
         try:
-            if not self._told.locked():
+            if not self._reported.locked():
                 host = "".join(self._host_stack.format()).rstrip()
                 self.error.add_note(f"Stack of the host (most recent call last):\n{host}")
                 failures.show(self.explained())

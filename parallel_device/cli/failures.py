@@ -10,7 +10,7 @@ from parallel_device.runtime.failures import stacks
 class Status(IntEnum):
     """The exit statuses."""
 
-    FINE = 0
+    OK = 0
     FAILED = 1
     USAGE = 2
     INTERRUPTED = 130

@@ -75,7 +75,7 @@ def perform(options: argparse.Namespace) -> None:
             junit.write_bytes(findings.as_junit(report, interrupted, options.program))
         except OSError as error:
             raise UsageError(f"argument --junit: cannot write {junit}: {error.strerror}") from None
-    status = Status.FINE if report.ok else Status.FAILED
+    status = Status.OK if report.ok else Status.FAILED
     status = Status.INTERRUPTED if interrupted else status
     if options.replay is not None:
         threading.Thread(target=_ensure_exit, args=(status,), daemon=True).start()
@@ -87,9 +87,9 @@ def _search(options: argparse.Namespace) -> tuple[Report, bool]:
     settings = _settings(options)
     count = min(options.jobs, options.runs)
     launcher, words = _launcher()
-    again = shlex.join([*launcher, *words])
+    command = shlex.join([*launcher, *words])
     searches = [
-        partial(_prepare, options, settings, (index, count), launcher, again)
+        partial(_prepare, options, settings, (index, count), launcher, command)
         for index in range(count)
     ]
     try:
@@ -97,7 +97,7 @@ def _search(options: argparse.Namespace) -> tuple[Report, bool]:
             searches,
             total_runs=settings.total_runs,
             max_silence=options.max_seconds + _SILENCE_SECONDS,
-            command=again,
+            command=command,
             verbose=options.verbose,
             usage_error=UsageError,
         )
@@ -135,12 +135,12 @@ def _prepare(
     settings: Settings,
     share: tuple[int, int],
     launcher: list[str],
-    again: str,
+    command: str,
 ) -> jobs.Search:
     """One job's search, made in its own process."""
     program = programs.load(options.program, options.arguments)
     if options.real:
-        return Soak(program, settings, again, share)
+        return Soak(program, settings, command, share)
     return Exploration(program, settings, _replay_command(options, launcher), share)
 
 

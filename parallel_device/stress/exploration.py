@@ -17,9 +17,9 @@ from parallel_device.host.progress import progress_bar
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.failures import outcomes as notes
 from parallel_device.stress import report, tokens
-from parallel_device.stress.judging import Judge
+from parallel_device.stress.checking import Checker
 from parallel_device.stress.report import Failure, Report, signature
-from parallel_device.stress.running import Lab, Program, Run
+from parallel_device.stress.running import Program, Run, Runner
 from parallel_device.stress.shrinking import Shrinker
 from parallel_device.stress.strategies import STRATEGIES
 from parallel_device.stress.trial import Injection, Kind, Layout, Seeded, Trial
@@ -96,14 +96,14 @@ def reproduce(
     token = tokens.decode(text)
     # Only a hang needs limits, and without them there is time for a debugger.
     switches, milliseconds = token.limits if token.kind == "hang" else (math.inf, math.inf)
-    with Lab(program, switches, milliseconds / 1000) as lab:
-        judge = Judge(lab, same_across_devices=token.kind == "device_count")
-        run, failure = judge.try_out(token.trial, token.shape)
+    with Runner(program, switches, milliseconds / 1000) as runner:
+        checker = Checker(runner, same_across_devices=token.kind == "device_count")
+        run, failure = checker.check(token.trial, token.shape)
         if failure is not None:
             command = command or _command_for(program)
             return _with_token(failure, run, tokens.encode(token), command, number=1)
         cannot_compare = token.kind in ("nondeterminism", "recovery")
-        if cannot_compare and (error := judge.plain_run(token.trial).error) is not None:
+        if cannot_compare and (error := checker.plain_run(token.trial).error) is not None:
             raise error
     if token.program != name_checksum(program):
         problem = "it was made for a program of another name"
@@ -204,43 +204,43 @@ class Exploration:
     def run(self, advance: Callable[[int], None]) -> None:
         """Search, and call `advance(1)` after each schedule."""
         settings = self._settings
-        with Lab(self._program, settings.max_switches, settings.max_seconds) as lab:
-            judge = Judge(lab, settings.same_across_devices)
+        with Runner(self._program, settings.max_switches, settings.max_seconds) as runner:
+            checker = Checker(runner, settings.same_across_devices)
             for done, layout in enumerate(settings.layouts):
                 # Each layout gets an equal part of the time that is left.
                 left = self._began + settings.duration - time.monotonic()
                 deadline = time.monotonic() + left / (len(settings.layouts) - done)
-                self._search(judge, Trial(layout, 0, settings.lines), deadline, advance)
+                self._search(checker, Trial(layout, 0, settings.lines), deadline, advance)
                 self._explored.append(layout)
                 if "hang" in self._failures or len(self._failures) >= MAX_FAILURES:
                     break
 
     def _search(
-        self, judge: Judge, plain: Trial, deadline: float, advance: Callable[[int], None]
+        self, checker: Checker, plain: Trial, deadline: float, advance: Callable[[int], None]
     ) -> None:
         index, shares = self._share
-        for number, trial in enumerate(self._trials(judge, plain)):
+        for number, trial in enumerate(self._trials(checker, plain)):
             # Every share repeats the plain run, to learn whether results can be compared.
             is_mine = number % shares == index
             if not is_mine and number:
                 continue
-            run, failure = judge.try_out(trial)
+            run, failure = checker.check(trial)
             self._runs += is_mine
             advance(is_mine and trial.injection is None)
             for crossing in run.seen.crossed:
                 self._warnings[report.describe_crossing(*crossing)] = None
             if failure is not None and signature(failure) not in self._failures:
-                self._investigate(judge, run, failure, number + 1)
+                self._confirm_and_shrink(checker, run, failure, number + 1)
             if run.seen.hang is not None or len(self._failures) >= MAX_FAILURES:
                 return
             if time.monotonic() > deadline:
                 self._warnings["the duration ran out before all runs were made"] = None
                 return
 
-    def _trials(self, judge: Judge, plain: Trial) -> Iterator[Trial]:
+    def _trials(self, checker: Checker, plain: Trial) -> Iterator[Trial]:
         """The plain trial, then those with a fault, then other schedules."""
         yield plain
-        reference = judge.plain_run(plain)
+        reference = checker.plain_run(plain)
         if self._settings.faults and reference.error is None:
             for step, counts in enumerate(reference.seen.calls):
                 for rank, count in enumerate(counts):
@@ -254,7 +254,9 @@ class Exploration:
             is_first_unbuffered = number == 1 and not buffered and reference.seen.sent
             yield replace(plain, buffered=buffered, schedule=() if is_first_unbuffered else drawn)
 
-    def _investigate(self, judge: Judge, run: Run, failure: Failure, number: int) -> None:
+    def _confirm_and_shrink(
+        self, checker: Checker, run: Run, failure: Failure, number: int
+    ) -> None:
         """Confirm and shrink a new failure. It is in the report from the first moment."""
         key = signature(failure)
 
@@ -263,11 +265,11 @@ class Exploration:
             self._failures[key] = _with_token(failure, run, token, self._command, number)
 
         keep(run, failure)
-        shrinker = Shrinker(judge, run, failure)
+        shrinker = Shrinker(checker, run, failure)
         if not shrinker.confirm():
             self._failures[key] = replace(self._failures[key], confirmed=False)
             return
-        shrinker.shrink(lambda plain: self._trials(judge, plain), self._explored)
+        shrinker.shrink(lambda plain: self._trials(checker, plain), self._explored)
         if len(shrinker.run.seen.controller.switches) <= tokens.MAX_SWITCHES:
             keep(shrinker.run, shrinker.failure)
 

@@ -15,7 +15,7 @@ _LEAKED_BYTES_A_RUN = 1024
 _LEAKED_BYTES = 128 << 10  # in all: NumPy's cache of small buffers fills over many runs
 
 
-class _Census(NamedTuple):
+class _Sample(NamedTuple):
     runs: int
     threads: set[threading.Thread]
     memory: dict[str, int]  # bytes, by the line that allocated them
@@ -23,33 +23,35 @@ class _Census(NamedTuple):
 
 
 class Leaks:
-    """A leak is growth from each of the last three counts to the next. A full cache has none."""
+    """A leak is growth from each of the last three samples to the next. A full cache has none."""
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, join_seconds: float) -> None:
+        self._join_seconds = join_seconds
         self._known = set(threading.enumerate())
-        self._counts: list[_Census] = []
+        self._samples: list[_Sample] = []
 
-    def count(self, runs: int) -> None:
-        deadline = time.monotonic() + self._patience
+    def sample(self, runs: int) -> None:
+        """Count threads and memory after so many runs. New threads get `join_seconds` to end."""
+        deadline = time.monotonic() + self._join_seconds
         for thread in set(threading.enumerate()) - self._known:
             with contextlib.suppress(RuntimeError, AssertionError):  # Python did not start it
                 thread.join(max(deadline - time.monotonic(), 0))
         self._known = set(threading.enumerate())
         gc.collect()
         lines = tracemalloc.take_snapshot().statistics("lineno")
-        own = (__file__, tracemalloc.__file__)  # where all that a census keeps is allocated
+        own = (__file__, tracemalloc.__file__)  # where all that a sample keeps is allocated
         memory = {str(s.traceback): s.size for s in lines if s.traceback[0].filename not in own}
-        self._counts = [
-            *self._counts[-2:],
-            _Census(runs, self._known, memory, sum(memory.values())),
+        self._samples = [
+            *self._samples[-2:],
+            _Sample(runs, self._known, memory, sum(memory.values())),
         ]
 
     def found(self) -> Iterator[tuple[CommandKind, str]]:
-        if len(self._counts) < 3:
+        """The kind and the message of each leak."""
+        if len(self._samples) < 3:
             return
-        first, _, last = self._counts
-        pairs, runs = list(itertools.pairwise(self._counts)), last.runs - first.runs
+        first, _, last = self._samples
+        pairs, runs = list(itertools.pairwise(self._samples)), last.runs - first.runs
         if all(len(b.threads) > len(a.threads) for a, b in pairs):
             names = sorted(thread.name for thread in last.threads - first.threads)
             text = f"{runs} runs left {len(names)} threads running, such as {', '.join(names[:3])}."

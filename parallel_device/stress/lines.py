@@ -16,10 +16,10 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 
 
 class LineSwitcher:
-    """A trace function for the devices of one run. Only the one that has the turn is in it.
+    """A trace function for the devices of one run. Only the running device is ever in it.
 
-    A device that was stopped while it held a lock would block the next, turn and all. So there is
-    no switch during an import, or while any lock that the program has named is held.
+    A device that was stopped while it held a lock would block the next one, and with it the whole
+    run. So there is no switch during an import, or while a lock that the program has named is held.
     """
 
     def __init__(self, home: str | None, switch: Callable[[stacks.Site], None]) -> None:

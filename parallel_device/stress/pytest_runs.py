@@ -25,7 +25,7 @@ from parallel_device.stress.report import Failure, counted
 from parallel_device.stress.running import Program
 
 _FIXTURE = "pdev_device"
-_EXCUSES = (pytest.skip.Exception, pytest.xfail.Exception)
+_SKIPS = (pytest.skip.Exception, pytest.xfail.Exception)
 
 
 class _StandIn:
@@ -85,7 +85,7 @@ def explore_test(item: pytest.Function) -> None:
         raise
     report = exploration.report()
     # A skip in some runs must not hide a failure in others.
-    failures = sorted(report.failures, key=_is_excuse)
+    failures = sorted(report.failures, key=_is_skip)
     warnings = [text for text in report.warnings if not text.startswith("the duration")]
     if failures:
         _attach(item, failures[1:], warnings)
@@ -144,12 +144,12 @@ def _program(item: pytest.Function) -> Program:
         return item.obj(**{**arguments, _FIXTURE: device})
 
     # Tokens hold a checksum of the name, which must not depend on where pytest was started.
-    program.__name__ = _address(item, item.path.name)
+    program.__name__ = _test_id(item, item.path.name)
     program.__module__ = item.module.__name__
     return program
 
 
-def _address(item: pytest.Function, file: str) -> str:
+def _test_id(item: pytest.Function, file: str) -> str:
     """`file::Class::test[parameters]`. A node id may have more in it, such as xdist's group."""
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return "::".join([file, *classes, item.name])
@@ -162,16 +162,16 @@ def _command(item: pytest.Function, token: str) -> str:
     # `python -m pytest` also puts the current folder on the path, and imports may rest on that.
     argv = getattr(config, "workerinput", {}).get("mainargv", sys.argv)
     runner = "python -m pytest" if os.path.basename(argv[0]) == "__main__.py" else "pytest"
-    return f"{runner} {shlex.quote(_address(item, str(file)))} --pdev-replay {token}"
+    return f"{runner} {shlex.quote(_test_id(item, str(file)))} --pdev-replay {token}"
 
 
-def _is_excuse(failure: Failure) -> bool:
-    return isinstance(failure.error, _EXCUSES)
+def _is_skip(failure: Failure) -> bool:
+    return isinstance(failure.error, _SKIPS)
 
 
 def _attach(item: pytest.Function, failures: list[Failure], warnings: Iterable[str] = ()) -> None:
     """Show these below the test's error."""
-    parts = [f"Also found: {failure}" for failure in failures if not _is_excuse(failure)]
+    parts = [f"Also found: {failure}" for failure in failures if not _is_skip(failure)]
     parts += (f"Warning: {warning}" for warning in warnings)
     item.add_report_section("call", "stress", "\n\n".join(parts))
 
@@ -179,7 +179,7 @@ def _attach(item: pytest.Function, failures: list[Failure], warnings: Iterable[s
 def _raise(failure: Failure, how: str) -> NoReturn:
     __tracebackhide__ = True
     error = failure.error
-    if not _is_excuse(failure):
+    if not _is_skip(failure):
         note = f"{how} {failure.kind} on {counted(failure.devices, 'device')}. {failure.recipe}"
         if isinstance(error, pytest.fail.Exception) and not error.pytrace:
             error.msg = f"{error.msg}\n{note}"  # pytest shows nothing else of it

@@ -26,7 +26,7 @@ _UNWIND_SECONDS = 1.0
 
 @dataclass
 class Run:
-    """What came of a trial."""
+    """The outcome of a trial."""
 
     trial: Trial
     seen: Observations
@@ -35,8 +35,8 @@ class Run:
     timed_out: bool = False  # it hung in real time, so each repeat costs that time again
 
 
-class Lab:
-    """Runs trials of one program. Its host code gets a thread of its own, which can be left."""
+class Runner:
+    """Runs trials of one program. Host code has its own thread, so a hang can be abandoned."""
 
     def __init__(self, program: Program, max_switches: float, max_seconds: float) -> None:
         self.program = program

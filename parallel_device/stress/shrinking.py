@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from parallel_device.stress.judging import Judge
+from parallel_device.stress.checking import Checker
 from parallel_device.stress.report import Failure, signature
 from parallel_device.stress.running import Run
 from parallel_device.stress.trial import Script, Trial
@@ -19,8 +19,8 @@ _SMALLER_COUNTS = 6
 class Shrinker:
     """Keeps the smallest `run` whose `failure` still looks like the first."""
 
-    def __init__(self, judge: Judge, run: Run, failure: Failure) -> None:
-        self._judge = judge
+    def __init__(self, checker: Checker, run: Run, failure: Failure) -> None:
+        self._checker = checker
         self.run, self.failure = run, failure
         self._signature = signature(failure)
         self._trials = 0
@@ -48,11 +48,13 @@ class Shrinker:
         trial = self.run.trial
         if not isinstance(trial.devices, int):
             return
-        needs_luck = trial != trial.plain() and self._judge.plain_run(trial).error is None
+        passes_plain_run = trial != trial.plain() and self._checker.plain_run(trial).error is None
         for count in range(2, min(trial.devices, 2 + _SMALLER_COUNTS)):
             plain = replace(trial.plain(), devices=count)
             # A program that is not meant for so few devices fails there for reasons of its own.
-            if count in explored or (needs_luck and self._judge.plain_run(plain).error is not None):
+            if count in explored or (
+                passes_plain_run and self._checker.plain_run(plain).error is not None
+            ):
                 continue
             if any(map(self._fails, itertools.islice(vary(plain), _SCHEDULES_PER_COUNT))):
                 return
@@ -81,7 +83,7 @@ class Shrinker:
             if not self._has_budget():
                 return
             self._trials += 1
-            start = self._judge.lab.run(replace(trial, schedule=script[:kept]))
+            start = self._checker.runner.run(replace(trial, schedule=script[:kept]))
             for switch in start.seen.controller.untried:
                 if self._fails(replace(trial, schedule=(*script[:kept], switch))):
                     self._fewer_switches()
@@ -97,7 +99,7 @@ class Shrinker:
         if self._trials and not self._has_budget():
             return False
         self._trials += 1
-        run, failure = self._judge.try_out(trial)
+        run, failure = self._checker.check(trial)
         if failure is None or signature(failure) != self._signature:
             return False
         self.run, self.failure = run, failure

@@ -23,7 +23,7 @@ from parallel_device.stress.report import CommandKind, Failure, Report, signatur
 from parallel_device.stress.running import Program, result_of
 from parallel_device.stress.trial import Kind, Layout, Trial
 
-_FIRST_CENSUS = len(DISTURBANCES)  # by then, whatever is made on first use has been made
+_WARM_UP_RUNS = len(DISTURBANCES)  # by then, whatever is made on first use has been made
 
 
 class Soak:
@@ -64,26 +64,28 @@ class Soak:
 
     def _soak(self, layout: Layout, deadline: float, advance: Callable[[int], None]) -> None:
         began = time.monotonic()
-        calm = Disturbance("no disturbance", 0, 0)
-        expected = self._try(layout, calm, None)
+        baseline = Disturbance("no disturbance", 0, 0)
+        expected = self._run_once(layout, baseline, None)
         if expected is None:
             self._runs += 1
             return
-        leaks = Leaks(patience=1 + time.monotonic() - began)
-        points, made = next(calm.points), 0
+        leaks = Leaks(join_seconds=1 + time.monotonic() - began)
+        points, made = next(baseline.points), 0
         for made, kind in zip(range(1, len(self._numbers) + 1), itertools.cycle(DISTURBANCES)):
-            self._try(layout, Disturbance(kind, points, self._random.getrandbits(64)), expected)
+            self._run_once(
+                layout, Disturbance(kind, points, self._random.getrandbits(64)), expected
+            )
             self._runs += 1
             advance(1)
             if self._is_over():
                 return
-            if made >= _FIRST_CENSUS and made.bit_count() == 1:
-                leaks.count(made)
+            if made >= _WARM_UP_RUNS and made.bit_count() == 1:
+                leaks.sample(made)
             if time.monotonic() > deadline:
                 self._warnings["the duration ran out before all runs were made"] = None
                 break
-        if made < 4 * _FIRST_CENSUS:
-            self._warnings[f"leaks go unseen in fewer than {4 * _FIRST_CENSUS} runs a job"] = None
+        if made < 4 * _WARM_UP_RUNS:
+            self._warnings[f"leaks go unseen in fewer than {4 * _WARM_UP_RUNS} runs a job"] = None
         for kind, text in leaks.found():
             self._record(kind, ResourceWarning(text), layout, f"{made} disturbed runs")
 
@@ -94,7 +96,7 @@ class Soak:
         failure = Failure(kind, error, devices=devices, steps=(disturbance,), command=self._command)
         self._failures.setdefault(signature(failure), failure)
 
-    def _try(
+    def _run_once(
         self, layout: Layout, disturbance: Disturbance, expected: comparing.Snapshot | None
     ) -> comparing.Snapshot | None:
         """Run once, record what is wrong, and return the result if there is one."""

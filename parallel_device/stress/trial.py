@@ -23,7 +23,7 @@ HOST = -1
 class Moment(NamedTuple):
     """When a choice is made, in terms that other devices' progress does not shift."""
 
-    rank: int  # who gives up the turn; `HOST` at the start of a step
+    rank: int  # the device that was running; `HOST` at the start of a step
     points: int  # how many switching points it has passed, or how many steps the host has begun
     repeat: int  # how many choices it has had since the last of them
 

@@ -8,35 +8,37 @@ from parallel_device.simulation.faults import InjectedFault
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Shape
 from parallel_device.stress.report import Failure
-from parallel_device.stress.running import Lab, Run
+from parallel_device.stress.running import Run, Runner
 from parallel_device.stress.strategies import STRATEGIES
 from parallel_device.stress.trial import Script, Seeded, Trial
 
 _BUFFERED_TRIES = 14
 
 
-class Judge:
+class Checker:
     """Runs trials, and compares them with the plain runs, which it keeps."""
 
-    def __init__(self, lab: Lab, same_across_devices: bool) -> None:
-        self.lab = lab
+    def __init__(self, runner: Runner, same_across_devices: bool) -> None:
+        self.runner = runner
         self.same_across_devices = same_across_devices
         self._plain: dict[Trial, Run] = {}
-        self._unsteady: set[Trial] = set()  # plain trials that do not repeat
+        self._unrepeatable: set[Trial] = set()  # plain trials that do not repeat
         self._racy: dict[Trial, bool] = {}  # by plain trial, whether it can deadlock with buffers
 
     def plain_run(self, trial: Trial) -> Run:
         """The run that `trial` is compared with."""
         plain = trial.plain()
         if plain not in self._plain:
-            self._plain[plain] = self.lab.run(plain)
+            self._plain[plain] = self.runner.run(plain)
         return self._plain[plain]
 
-    def try_out(self, trial: Trial, expected: Shape | None = None) -> tuple[Run, Failure | None]:
+    def check(self, trial: Trial, expected: Shape | None = None) -> tuple[Run, Failure | None]:
         """Run a trial, and say what is wrong with it."""
         plain = self.plain_run(trial)
         # A hang is not waited for twice.
-        run = plain if trial == plain.trial and plain.timed_out else self.lab.run(trial, expected)
+        run = (
+            plain if trial == plain.trial and plain.timed_out else self.runner.run(trial, expected)
+        )
         if run.seen.hang is not None:
             assert run.error is not None
             return run, Failure("hang", run.error)
@@ -64,7 +66,7 @@ class Judge:
         """Buffers change where a schedule leads, so a race could slip past a single try."""
 
         def deadlocks(schedule: Script | Seeded) -> bool:
-            run = self.lab.run(replace(trial, buffered=True, schedule=schedule))
+            run = self.runner.run(replace(trial, buffered=True, schedule=schedule))
             return isinstance(run.error, DeadlockError)
 
         plain = trial.plain()
@@ -77,13 +79,15 @@ class Judge:
     def _nondeterminism(self, run: Run, plain: Run) -> Failure | None:
         is_repeat = run.trial == plain.trial
         found = (
-            self._difference(plain, run) if is_repeat or plain.trial not in self._unsteady else None
+            self._difference(plain, run)
+            if is_repeat or plain.trial not in self._unrepeatable
+            else None
         )
         if found is None:
             return None
         where, before, now = found
         if is_repeat:
-            self._unsteady.add(plain.trial)
+            self._unrepeatable.add(plain.trial)
             text = (
                 f"the program differs between two runs of one schedule: {where} was {before}, and "
                 f"then {now}. Schedules cannot be compared until it repeats. Look for an unseeded "
@@ -123,7 +127,7 @@ class Judge:
             if any(isinstance(each, InjectedFault) for each in stacks.chain(run.error)):
                 return None
             outcome = f"raised {brief(run.error)}"
-        elif plain.trial not in self._unsteady and (found := self._difference(plain, run)):
+        elif plain.trial not in self._unrepeatable and (found := self._difference(plain, run)):
             outcome = f"returned as if all were well, with {found[0]} = {found[2]}, not {found[1]}"
         else:
             return None
