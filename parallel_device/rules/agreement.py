@@ -41,14 +41,14 @@ def same_dtype(column: Sequence[Leaf]) -> Sequence[Leaf]:
     Only Python scalars are promoted, as NumPy does it: to the widest among themselves, or to the
     dtype of the arrays beside them if that holds their kind and size.
     """
-    if 0 < sum(type(leaf) is Phantom for leaf in column) < len(column):
+    kinds = set(map(type, column))
+    if len(kinds) == 1 and kinds <= SCALARS:
+        return column
+    if Phantom in kinds and len(kinds) > 1:
         remedy = "A Phantom on one device needs a Phantom on every device."
         raise DisagreementError("kind of array", _sides(column), remedy)
     typed = [leaf for leaf in column if type(leaf) not in SCALARS]
     if not typed:
-        kinds = set(map(type, column))
-        if len(kinds) == 1:
-            return column
         if kinds.issubset(NUMBERS):
             widest = max(kinds, key=NUMBERS.index)
             return [widest(leaf) for leaf in column]

@@ -18,8 +18,10 @@ class Barrier(Rule):
 
     name = "barrier"
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
-        return [None] * meeting.size
+    def compute(
+        self, column: Sequence[Leaf], plan: None, computation: Computation
+    ) -> Sequence[Leaf]:
+        return [None] * computation.size
 
 
 @dataclass(slots=True)
@@ -28,10 +30,14 @@ class AssertReplicated(Rule):
 
     name = "assert_replicated"
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
+    def check(self, column: Sequence[Leaf], computation: Computation) -> None:
         agreement.same_shape(column, "A replicated value has one shape on every device.")
+
+    def compute(
+        self, column: Sequence[Leaf], plan: None, computation: Computation
+    ) -> Sequence[Leaf]:
         if type(column[0]) is Phantom:
-            return [None] * meeting.size
+            return [None] * computation.size
         # Python scalars compare as themselves, since NumPy's text drops trailing zero bytes.
         values = [np.asarray(leaf, object if type(leaf) in SCALARS else None) for leaf in column]
         for value in values[1:]:
@@ -44,7 +50,7 @@ class AssertReplicated(Rule):
                     f"{differs.sum()} of {differs.size} elements differ. "
                     "Replicas drift when an update uses a local value that was not all-reduced.",
                 )
-        return [None] * meeting.size
+        return [None] * computation.size
 
 
 def differences(a: Array, b: Array) -> Array:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,9 +11,13 @@ from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays, trees
 from parallel_device.rules.agreement import DisagreementError
+from parallel_device.rules.arrays import Jobs
 from parallel_device.rules.leaves import Array, Leaf, UnfitLeafError
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.rule import Computation, Rule
+
+_Cuts: TypeAlias = tuple[int, int, list[list[int]]]
+"""The axis to split, the axis to join, and the lengths into which each member cuts."""
 
 
 def joinable(column: Sequence[Leaf], axis: int) -> tuple[Sequence[Array], int]:
@@ -34,8 +38,10 @@ class Broadcast(Rule):
     def giver(self) -> int:
         return self.root
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
-        return [arrays.snapshot(column[0], meeting.jobs)] * meeting.size
+    def compute(
+        self, column: Sequence[Leaf], plan: Any, computation: Computation
+    ) -> Sequence[Leaf]:
+        return [arrays.snapshot(column[0], computation.jobs)] * computation.size
 
 
 @dataclass(slots=True)
@@ -45,9 +51,13 @@ class Scatter(Broadcast):
     name = "scatter"
     axis: int
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
-        axis = agreement.axis_of(column[0], self.axis)
-        return arrays.shards(arrays.snapshot(column[0], meeting.jobs), axis, meeting.size)
+    def check(self, column: Sequence[Leaf], computation: Computation) -> int:
+        return agreement.axis_of(column[0], self.axis)
+
+    def compute(
+        self, column: Sequence[Leaf], axis: int, computation: Computation
+    ) -> Sequence[Leaf]:
+        return arrays.shards(arrays.snapshot(column[0], computation.jobs), axis, computation.size)
 
 
 @dataclass(slots=True)
@@ -57,8 +67,16 @@ class AllGather(Rule):
     name = "all_gather"
     axis: int
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
-        return [arrays.join(*joinable(column, self.axis), meeting.jobs)] * meeting.size
+    def check(
+        self, column: Sequence[Leaf], computation: Computation
+    ) -> tuple[Sequence[Array], int]:
+        return joinable(column, self.axis)
+
+    def compute(
+        self, column: Sequence[Leaf], plan: tuple[Sequence[Array], int], computation: Computation
+    ) -> Sequence[Leaf]:
+        parts, axis = plan
+        return [arrays.join(parts, axis, computation.jobs)] * computation.size
 
 
 @dataclass(slots=True)
@@ -80,12 +98,12 @@ class AllToAll(Rule):
     split_axis: int
     concat_axis: int
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
+    def check(self, column: Sequence[Leaf], computation: Computation) -> _Cuts:
         concat = agreement.same_shape_but_along(column, self.concat_axis, "concat_axis")
         split = agreement.axis_of(column[0], self.split_axis, "split_axis")
         counts = [
-            offer.own or arrays.even_counts(leaf.shape[split], meeting.size)
-            for offer, leaf in zip(meeting.offers, column, strict=True)
+            offer.own or arrays.even_counts(leaf.shape[split], computation.size)
+            for offer, leaf in zip(computation.offers, column, strict=True)
         ]
         if split != concat and any(row != counts[0] for row in counts):
             raise DisagreementError(
@@ -93,8 +111,14 @@ class AllToAll(Rule):
                 [f"counts={checks.shown(row)}" for row in counts],
                 "Where split_axis and concat_axis differ, every device must cut the same lengths.",
             )
+        return split, concat, counts
+
+    def compute(
+        self, column: Sequence[Leaf], plan: _Cuts, computation: Computation
+    ) -> Sequence[Leaf]:
+        split, concat, counts = plan
         sent = [arrays.cut(leaf, split, row) for leaf, row in zip(column, counts, strict=True)]
-        return [arrays.join(pieces, concat, meeting.jobs) for pieces in zip(*sent, strict=True)]
+        return [arrays.join(pieces, concat, computation.jobs) for pieces in zip(*sent, strict=True)]
 
 
 @dataclass(slots=True)
@@ -104,9 +128,16 @@ class Permute(Rule):
     name = "permute"
     pairs: tuple[tuple[int, int], ...]
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
+    def check(self, column: Sequence[Leaf], computation: Computation) -> None:
+        _same_ndim(column)
+
+    def compute(
+        self, column: Sequence[Leaf], plan: None, computation: Computation
+    ) -> Sequence[Leaf]:
         sources = {destination: source for source, destination in self.pairs}
-        return _take_from([sources.get(i) for i in range(meeting.size)], column, meeting)
+        return _take_from(
+            [sources.get(i) for i in range(computation.size)], column, computation.jobs
+        )
 
 
 @dataclass(slots=True)
@@ -116,18 +147,24 @@ class Shift(Rule):
     name = "shift"
     offset: int
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
-        sources = [(i - self.offset) % meeting.size for i in range(meeting.size)]
-        return _take_from(sources, column, meeting)
+    def check(self, column: Sequence[Leaf], computation: Computation) -> None:
+        _same_ndim(column)
+
+    def compute(
+        self, column: Sequence[Leaf], plan: None, computation: Computation
+    ) -> Sequence[Leaf]:
+        sources = [(i - self.offset) % computation.size for i in range(computation.size)]
+        return _take_from(sources, column, computation.jobs)
 
 
-def _take_from(
-    sources: Sequence[int | None], column: Sequence[Leaf], meeting: Computation
-) -> list[Leaf]:
+def _same_ndim(column: Sequence[Leaf]) -> None:
     remedy = "Lengths may differ, but every device must pass the same number of axes."
     agreement.same_shape(column, remedy, but=range(len(agreement.shape(column[0]))))
+
+
+def _take_from(sources: Sequence[int | None], column: Sequence[Leaf], jobs: Jobs) -> list[Leaf]:
     return [
-        arrays.zeros_like(own) if source is None else arrays.snapshot(column[source], meeting.jobs)
+        arrays.zeros_like(own) if source is None else arrays.snapshot(column[source], jobs)
         for own, source in zip(column, sources, strict=True)
     ]
 

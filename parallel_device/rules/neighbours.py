@@ -25,20 +25,26 @@ class Halo(Rule):
     axis: int
     periodic: bool
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
+    def check(self, column: Sequence[Leaf], computation: Computation) -> tuple[int, list[int]]:
         axis = agreement.same_shape_but_along(column, self.axis)
         filled = [position for position, x in enumerate(column) if x.shape[axis]]
         if self.periodic and self.width and not filled:
             raise UnfitLeafError(
                 "is empty on every device, so a periodic halo has nothing to repeat."
             )
+        return axis, filled
+
+    def compute(
+        self, column: Sequence[Leaf], plan: tuple[int, list[int]], computation: Computation
+    ) -> Sequence[Leaf]:
+        axis, filled = plan
         results = []
         before = 0  # how many of the filled shards come before this one
         for x in column:
             after = before + bool(x.shape[axis])
             left = self._edge(column, filled, axis, before - 1, -1)
             right = self._edge(column, filled, axis, after, 1)
-            results.append(arrays.join([*reversed(left), x, *right], axis, meeting.jobs))
+            results.append(arrays.join([*reversed(left), x, *right], axis, computation.jobs))
             before = after
         return results
 
@@ -72,9 +78,9 @@ class Route(AllToAll):
     def options(self) -> dict[str, Any]:
         return {}
 
-    def prepare(self, meeting: Computation) -> None:
-        received = zip(*(offer.own for offer in meeting.offers), strict=True)
-        for offer, counts in zip(meeting.offers, received, strict=True):
+    def prepare(self, computation: Computation) -> None:
+        received = zip(*(offer.own for offer in computation.offers), strict=True)
+        for offer, counts in zip(computation.offers, received, strict=True):
             offer.reply = list(counts)
 
 

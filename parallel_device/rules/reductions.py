@@ -5,13 +5,14 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays, buffers
 from parallel_device.rules.agreement import DisagreementError
-from parallel_device.rules.folding import fold_for
+from parallel_device.rules.folding import Fold, fold_for
 from parallel_device.rules.leaves import SCALARS, Array, Leaf
 from parallel_device.rules.operators import EXACT, UFUNCS
 from parallel_device.rules.phantom import Phantom
@@ -26,31 +27,45 @@ class Reduction(Rule):
 
     op: str
 
-    def total(self, column: Sequence[Leaf], meeting: Computation) -> Leaf:
-        """The fold of the whole column."""
+    def check(self, column: Sequence[Leaf], computation: Computation) -> Fold | None:
+        """The column's fold. `None` for Python ints, which stay so that they never wrap round."""
         first = column[0]
+        if type(first) is int:
+            return None if self.op in EXACT else fold_for(self.op, np.dtype(float))
         if type(first) in SCALARS:
-            if self._is_exact(column):
-                return functools.reduce(EXACT[self.op], column)
-            return self.total(_numbers(column), meeting).item()
+            return fold_for(self.op, np.asarray(first).dtype)
+        shape = first.shape
         for leaf in column:
-            if leaf.shape != first.shape:
+            if leaf.shape != shape:
                 agreement.same_shape(column, _SAME_SHAPE)
-        fold = fold_for(self.op, first.dtype)
-        if isinstance(first, Phantom):
-            return first.astype(fold.dtype)
-        values, weights = weighted(column, meeting.prepared) if meeting.prepared else (column, None)
-        if first.nbytes <= fold.most_at_once or (
-            meeting.offers[0].structure is None and arrays.is_solo(first, 1 + len(values))
-        ):
-            return fold.whole(values, weights)
-        total, window = arrays.allocate(first.shape, fold.dtype)
-        fold.in_slices([window], values, weights, meeting.jobs)
-        return total
+        return fold_for(self.op, first.dtype)
 
-    def _is_exact(self, column: Sequence[Leaf]) -> bool:
-        """Python ints are folded as Python ints, so that they never wrap round."""
-        return type(column[0]) is int and self.op in EXACT
+    def compute(
+        self, column: Sequence[Leaf], fold: Fold | None, computation: Computation
+    ) -> Sequence[Leaf]:
+        """The fold of the whole column, for every member."""
+        first = column[0]
+        if fold is None:
+            return [functools.reduce(EXACT[self.op], column)] * computation.size
+        if isinstance(first, Phantom):
+            return [first.astype(fold.dtype)] * computation.size
+        if computation.has_out:
+            return _into_buffers(column, fold, computation)
+        is_scalar = type(first) in SCALARS
+        values = _numbers(column) if is_scalar else column
+        weights: Sequence[float] | None = computation.weights
+        if weights is not None:
+            values, weights = weighted(values, weights)
+        if is_scalar:
+            total = fold.whole(values, weights).item()
+        elif first.nbytes <= fold.most_at_once or (
+            computation.offers[0].structure is None and arrays.is_solo(first, 1 + len(values))
+        ):
+            total = fold.whole(values, weights)
+        else:
+            total, window = arrays.allocate(first.shape, fold.dtype)
+            fold.in_slices([window], values, weights, computation.jobs)
+        return [total] * computation.size
 
 
 @dataclass(slots=True)
@@ -59,17 +74,8 @@ class AllReduce(Reduction):
 
     name = "all_reduce"
 
-    def prepare(self, meeting: Computation) -> None:
-        for offer in meeting.offers:
-            if offer.out is not None:
-                meeting.has_out = True
-            if offer.own is not None and meeting.prepared is None:
-                meeting.prepared = self._weights(meeting)
-        if meeting.has_out:
-            buffers.keep_apart(meeting.offers)
-
-    def _weights(self, meeting: Computation) -> list[float]:
-        weights = [offer.own for offer in meeting.offers]
+    def check_own(self, computation: Computation) -> None:
+        weights = [offer.own for offer in computation.offers]
         if None in weights:
             sides = ["no weight" if weight is None else "a weight" for weight in weights]
             raise DisagreementError("weight", sides, "Pass a weight on every device or on none.")
@@ -78,31 +84,11 @@ class AllReduce(Reduction):
                 "in all_reduce, weight is 0 on every device, so there is no mean. "
                 "At least one device must have a positive weight."
             )
-        return weights
+        computation.weights = weights
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
-        if meeting.has_out and type(column[0]) is not Phantom:
-            return self._apply_with_out(column, meeting)
-        return [self.total(column, meeting)] * meeting.size
-
-    def _apply_with_out(self, column: Sequence[Array], meeting: Computation) -> Sequence[Leaf]:
-        # No buffer is written before the jobs run, and by then every small leaf has been read.
-        agreement.same_shape(column, _SAME_SHAPE)
-        fold = fold_for(self.op, column[0].dtype)
-        outs = [None if offer.out is None else offer.out[meeting.index] for offer in meeting.offers]
-        targets = [out for out in outs if out is not None]
-        values, weights = weighted(column, meeting.prepared)
-        total = None
-        if column[0].nbytes > fold.most_at_once:
-            if len(targets) < len(outs):
-                total, window = arrays.allocate(column[0].shape, fold.dtype)
-                targets.insert(0, window)
-            fold.in_slices(targets, values, weights, meeting.jobs)
-        else:
-            total = fold.whole(values, weights)
-            for out in targets:
-                arrays.fill(out, total, meeting.jobs)
-        return [total if out is None else out for out in outs]
+    def prepare(self, computation: Computation) -> None:
+        if computation.has_out:
+            buffers.keep_apart(computation.offers)
 
 
 ALL_REDUCE = {op: AllReduce(op) for op in UFUNCS}
@@ -119,9 +105,6 @@ class Reduce(Reduction):
     def receiver(self) -> int:
         return self.root
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
-        return [self.total(column, meeting)] * meeting.size
-
 
 @dataclass(slots=True)
 class ReduceScatter(Reduction):
@@ -130,9 +113,16 @@ class ReduceScatter(Reduction):
     name = "reduce_scatter"
     axis: int
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
-        total = self.total(column, meeting)
-        return arrays.shards(total, agreement.axis_of(column[0], self.axis), meeting.size)
+    def check(self, column: Sequence[Leaf], computation: Computation) -> Fold | None:
+        fold = Reduction.check(self, column, computation)
+        agreement.axis_of(column[0], self.axis)
+        return fold
+
+    def compute(
+        self, column: Sequence[Leaf], fold: Fold | None, computation: Computation
+    ) -> Sequence[Leaf]:
+        total = Reduction.compute(self, column, fold, computation)[0]
+        return arrays.shards(total, self.axis % total.ndim, computation.size)
 
 
 @dataclass(slots=True)
@@ -141,23 +131,43 @@ class Scan(Reduction):
 
     name = "scan"
 
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
+    def compute(
+        self, column: Sequence[Leaf], fold: Fold | None, computation: Computation
+    ) -> Sequence[Leaf]:
+        if fold is None:
+            return list(itertools.accumulate(column, EXACT[self.op]))
         if type(column[0]) in SCALARS:
-            if self._is_exact(column):
-                return list(itertools.accumulate(column, EXACT[self.op]))
-            return [prefix.item() for prefix in self.apply(_numbers(column), meeting)]
+            return [prefix.item() for prefix in fold.prefixes(_numbers(column))]
         if isinstance(column[0], Phantom):
-            return [self.total(column, meeting)] * meeting.size
-        agreement.same_shape(column, _SAME_SHAPE)
-        fold = fold_for(self.op, column[0].dtype)
+            return Reduction.compute(self, column, fold, computation)
         return [arrays.freeze(prefix) for prefix in fold.prefixes(column)]
+
+
+def _into_buffers(column: Sequence[Array], fold: Fold, computation: Computation) -> list[Array]:
+    """Each member's `out`, which the jobs fill with the total, or a new array if it gave none."""
+    # No buffer is written before the jobs run, and by then every small leaf has been read.
+    offers, index, first = computation.offers, computation.index, column[0]
+    if first.nbytes > arrays.LARGE_BYTES:  # `keep_apart` may have put copies in the offers
+        column = [offer.leaves[index] for offer in offers]
+    outs = [None if offer.out is None else offer.out[index] for offer in offers]
+    targets = [out for out in outs if out is not None]
+    values, weights = weighted(column, computation.weights)
+    total: Any = None
+    if first.nbytes > fold.most_at_once:
+        if len(targets) < len(outs):
+            total, window = arrays.allocate(first.shape, fold.dtype)
+            targets.insert(0, window)
+        fold.in_slices(targets, values, weights, computation.jobs)
+    else:
+        total = fold.whole(values, weights)
+        for out in targets:
+            arrays.fill(out, total, computation.jobs)
+    return [total if out is None else out for out in outs]
 
 
 def _numbers(column: Sequence[Leaf]) -> Sequence[Array]:
     """Python scalars as arrays. Ints get here only for a mean, which is a float."""
-    if type(column[0]) is int:
-        column = [float(value) for value in column]
-    return [np.asarray(value) for value in column]
+    return list(map(np.asarray, map(float, column) if type(column[0]) is int else column))
 
 
 def weighted(

@@ -1,4 +1,4 @@
-"""What a rule is, and how one is applied to all members' trees."""
+"""What a rule is, and how a collective is checked and then computed over all members' trees."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,16 +27,26 @@ QUIET.run(np.seterr, all="ignore")
 
 @dataclasses.dataclass(slots=True)
 class Rule(ABC):
-    """The meaning of one collective. Its fields are the options on which members must agree."""
+    """The meaning of one collective. Its fields are the options on which members must agree.
+
+    It works on one column at a time: a leaf of every giving member. A column has one dtype, and
+    is all arrays, all phantoms or all Python scalars.
+    """
 
     name: ClassVar[str]
 
-    @abstractmethod
-    def apply(self, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
-        """Check one leaf of every giving member, and return each member's result for it.
+    def check(self, column: Sequence[Leaf], computation: Computation) -> Any:
+        """Refuse a column that does not fit, or return a plan: whatever `compute` needs of this.
 
-        The column has one dtype, and is either all arrays or all Python scalars.
+        It never reads an array's elements, so phantoms do as well as arrays.
         """
+        return None
+
+    @abstractmethod
+    def compute(
+        self, column: Sequence[Leaf], plan: Any, computation: Computation
+    ) -> Sequence[Leaf]:
+        """Each member's result for a column that has passed `check`."""
 
     def giver(self) -> int | None:
         """The only member whose `x` counts, or `None` if all do."""
@@ -45,8 +56,11 @@ class Rule(ABC):
         """The only member that gets a result, or `None` if all do."""
         return None
 
-    def prepare(self, meeting: Computation) -> None:  # noqa: B027 (most rules have nothing to do)
-        """Check and work out whatever is common to all leaves."""
+    def check_own(self, computation: Computation) -> None:  # noqa: B027 (few rules need it)
+        """Check the members' `own` before any column. Called only if one of them has it."""
+
+    def prepare(self, computation: Computation) -> None:  # noqa: B027 (few rules need it)
+        """Compute what is common to all columns. Called only if a member has `own` or `out`."""
 
     def options(self) -> dict[str, Any]:
         """The options by name."""
@@ -55,7 +69,7 @@ class Rule(ABC):
 
 @dataclasses.dataclass(slots=True)
 class Offer:
-    """One member's side of a collective. Whoever holds the meeting fills in the last two fields."""
+    """One member's side of a collective. `compute` fills in the last two fields."""
 
     rule: Rule
     label: str | None
@@ -69,25 +83,36 @@ class Offer:
 
 @dataclasses.dataclass(slots=True)
 class Computation:
-    """What a rule knows about the meeting in which it is applied."""
+    """A collective on its way from `check` to `compute`."""
 
     offers: Sequence[Offer]
     size: int
+    giver: int | None
+    # For each leaf: its column as given, the same in one dtype, and the rule's plan for it.
+    checked: list[tuple[Sequence[Leaf], Sequence[Leaf], Any]]
     jobs: Jobs
-    index: int = 0  # of the leaf at hand
-    has_out: bool = False  # some member gave buffers for its result
-    prepared: Any = None  # whatever `Rule.prepare` left for `Rule.apply`
+    has_own: bool  # some member gave the option that may differ by member
+    has_out: bool  # some member gave buffers for its result
+    weights: list[float] | None = None  # of a weighted mean
+    index: int = 0  # of the leaf being computed
 
 
-def perform(offers: Sequence[Offer]) -> Jobs:
-    """Check a collective, and set every offer's result. The results are whole once the jobs ran."""
-    first = offers[0]
-    rule = first.rule
+def check(offers: Sequence[Offer]) -> Computation:
+    """Require that the offers make one collective, from their headers alone.
+
+    It raises `DisagreementError` or `InvalidArgumentError`. It reads no array's elements and
+    changes no offer, so every array may be a phantom.
+    """
+    rule, label = offers[0].rule, offers[0].label
+    has_own = has_out = False
     for offer in offers:
-        if offer.rule is not rule or offer.label != first.label:
+        if (offer.rule is not rule and offer.rule != rule) or offer.label != label:
             same_call(offers)
-            break
-    giver, receiver = rule.giver(), rule.receiver()
+        if offer.own is not None:
+            has_own = True
+        if offer.out is not None:
+            has_out = True
+    giver = rule.giver()
     givers = offers if giver is None else [offers[giver]]
     structure = givers[0].structure
     everyones_leaves = []
@@ -95,40 +120,64 @@ def perform(offers: Sequence[Offer]) -> Jobs:
         if offer.structure != structure:
             agreement.same_structure([(each.leaves, each.structure) for each in givers])
         everyones_leaves.append(offer.leaves)
-    meeting = Computation(offers, len(offers), [])
-    rule.prepare(meeting)
-    rows = []
+    computation = Computation(offers, len(offers), giver, [], [], has_own, has_out)
+    if has_own:
+        rule.check_own(computation)
+    checked = computation.checked
     try:
-        for column in zip(*everyones_leaves):  # noqa: B905 (equal, and `strict` is slow)
-            rows.append(_apply(rule, column, meeting))
-            meeting.index += 1
+        for given in zip(*everyones_leaves):  # noqa: B905 (equal, and `strict` is slow)
+            column: Sequence[Leaf] = given
+            for leaf in given:
+                if type(leaf) is not np.ndarray or leaf.dtype != given[0].dtype:
+                    column = agreement.same_dtype(given)
+                    break
+            checked.append((given, column, rule.check(column, computation)))
     except DisagreementError as disagreement:
-        disagreement.where = trees.path("x", structure, meeting.index) if structure else ""
+        disagreement.where = _where(structure, len(checked))
         raise
     except UnfitLeafError as unfit:
-        where = trees.path("x", structure, meeting.index)
+        where = trees.path("x", structure, len(checked))
         raise InvalidArgumentError(f"in {rule.name}, {where} {unfit}") from None
-    for position in range(len(offers)) if receiver is None else (receiver,):
+    return computation
+
+
+def compute(computation: Computation) -> Jobs:
+    """Set every offer's result and reply, once. The results are whole when the jobs have run.
+
+    It raises as `check` does, for what headers cannot show: replicas whose values differ, and
+    buffers that overlap.
+    """
+    offers, giver = computation.offers, computation.giver
+    rule, structure = offers[0].rule, offers[giver or 0].structure
+    if computation.has_own or computation.has_out:
+        rule.prepare(computation)
+    rows = []
+    try:
+        for given, column, plan in computation.checked:
+            row = rule.compute(column, plan, computation)
+            if column is not given:
+                models = given if giver is None else [given[0]] * computation.size
+                row = list(map(_in_kind, row, models))
+            rows.append(row)
+            computation.index += 1
+    except DisagreementError as disagreement:
+        disagreement.where = _where(structure, computation.index)
+        raise
+    receiver = rule.receiver()
+    for position in range(computation.size) if receiver is None else (receiver,):
         offer = offers[position]
         if structure is None:
             offer.result = rows[0][position]
         else:
             # A member's own structure keeps the order of its own dict keys.
             own = offer.structure if giver is None else structure
-            offer.result = trees.unflatten(own, [row[position] for row in rows])
-    return meeting.jobs
+            assert own is not None
+            offer.result = own.unflatten(map(itemgetter(position), rows))
+    return computation.jobs
 
 
-def _apply(rule: Rule, column: Sequence[Leaf], meeting: Computation) -> Sequence[Leaf]:
-    first = column[0]
-    for leaf in column:
-        if type(leaf) is not np.ndarray or leaf.dtype != first.dtype:
-            break
-    else:
-        return rule.apply(column, meeting)
-    results = rule.apply(agreement.same_dtype(column), meeting)
-    given = column if len(column) == meeting.size else [first] * meeting.size
-    return [_in_kind(result, leaf) for result, leaf in zip(results, given, strict=True)]
+def _where(structure: Structure, index: int) -> str:
+    return trees.path("x", structure, index) if structure else ""
 
 
 def _in_kind(result: Leaf, given: Leaf) -> Leaf:

@@ -13,7 +13,7 @@ from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.arrays import SOLO_BYTES
 from parallel_device.rules.leaves import size_in_bytes
 from parallel_device.rules.mesh import Group
-from parallel_device.rules.rule import QUIET, Offer, perform, same_call
+from parallel_device.rules.rule import QUIET, Offer, check, compute, same_call
 from parallel_device.runtime.failures import diagnosis
 from parallel_device.runtime.member import Call, Member
 from parallel_device.runtime.step import Wait
@@ -89,7 +89,7 @@ def meet(call: Call, group: Group, offer: Offer) -> Any:
 def _hold(meeting: Meeting, holder: Member) -> None:
     try:
         holder.step.pace.on_meeting(meeting)
-        jobs = QUIET.copy().run(perform, meeting.offers)
+        jobs = QUIET.copy().run(lambda: compute(check(meeting.offers)))
     except DisagreementError as disagreement:
         _condemn(meeting, MismatchError, diagnosis.explain_calls(disagreement, meeting.calls))
     except InvalidArgumentError as error:
