@@ -10,8 +10,15 @@ from typing import Any
 import numpy as np
 
 from parallel_device.rules import trees
-from parallel_device.rules.leaves import NUMBERS, SCALARS, Array, Leaf, UnfitLeafError, describe
-from parallel_device.rules.phantom import Phantom
+from parallel_device.rules.leaves import (
+    NUMBERS,
+    SCALARS,
+    Array,
+    Leaf,
+    UnfitLeafError,
+    describe,
+    is_phantom,
+)
 from parallel_device.rules.trees import Structure
 
 
@@ -42,9 +49,13 @@ def same_dtype(column: Sequence[Leaf]) -> Sequence[Leaf]:
     dtype of the arrays beside them if that holds their kind and size.
     """
     kinds = set(map(type, column))
-    if len(kinds) == 1 and kinds <= SCALARS:
-        return column
-    if Phantom in kinds and len(kinds) > 1:
+    if len(kinds) == 1:
+        if kinds <= SCALARS:
+            return column
+        # A NumPy number's type settles its dtype, which is not so for text, times or records.
+        if isinstance(column[0], np.generic) and column[0].dtype.kind in "biufc":
+            return list(map(np.asarray, column))
+    elif any(map(is_phantom, column)):
         remedy = "A Phantom on one device needs a Phantom on every device."
         raise DisagreementError("kind of array", _sides(column), remedy)
     typed = [leaf for leaf in column if type(leaf) not in SCALARS]
@@ -65,9 +76,9 @@ def same_dtype(column: Sequence[Leaf]) -> Sequence[Leaf]:
 
 def same_shape(column: Sequence[Leaf], remedy: str, *, but: Collection[int] = ()) -> None:
     """Require one shape, except for the lengths along the axes `but`."""
-    first = shape(column[0])
+    first = getattr(column[0], "shape", ())
     for leaf in column:
-        other = shape(leaf)
+        other = getattr(leaf, "shape", ())
         if other != first and (
             len(other) != len(first)
             or any(

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from parallel_device.rules.leaves import SCALARS, Array, Leaf
-from parallel_device.rules.phantom import Phantom
 
 Jobs: TypeAlias = list[Callable[[], object]]
 
@@ -107,7 +106,7 @@ def overlaps(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
 
 def freeze(array: Array) -> Array:
     """Make a new array read-only."""
-    if not isinstance(array, Phantom):
+    if isinstance(array, np.ndarray):
         array.setflags(write=False)
     return array
 
@@ -137,10 +136,8 @@ def fill(target: Array, source: Array, jobs: Jobs) -> None:
 
 def snapshot(leaf: Leaf, jobs: Jobs | None = None) -> Leaf:
     """A copy that later writes to `leaf` cannot reach. Without `jobs`, it is made at once."""
-    if type(leaf) in SCALARS or isinstance(leaf, Phantom):
-        return leaf
-    if isinstance(leaf, np.generic):
-        return leaf.copy()  # a record scalar is a view
+    if not isinstance(leaf, np.ndarray):
+        return leaf.copy() if isinstance(leaf, np.generic) else leaf  # a record scalar is a view
     if jobs is None or leaf.nbytes <= LARGE_BYTES:
         return freeze(leaf.copy())
     array, window = allocate(leaf.shape, leaf.dtype)
@@ -152,16 +149,16 @@ def zeros_like(leaf: Leaf, shape: Sequence[int] | None = None) -> Leaf:
     """Zeros of the leaf's kind, and of its shape unless another is given."""
     if type(leaf) in SCALARS:
         return type(leaf)()
-    zeros: Callable[..., Any] = leaf._zeros if isinstance(leaf, Phantom) else np.zeros
+    zeros = np.zeros if isinstance(leaf, np.ndarray | np.generic) else leaf._zeros
     return freeze(zeros(leaf.shape if shape is None else shape, leaf.dtype))
 
 
-def join(parts: Sequence[Array], axis: int, jobs: Jobs) -> Leaf:
+def join(parts: Sequence[Leaf], axis: int, jobs: Jobs) -> Leaf:
     """`np.concatenate`, in C order whatever the layout of the parts."""
     counts = [part.shape[axis] for part in parts]
     shape = list(parts[0].shape)
     shape[axis] = sum(counts)
-    if isinstance(parts[0], Phantom):
+    if not isinstance(parts[0], np.ndarray):
         return parts[0]._joined(parts, axis, shape)
     array, window = allocate(shape, parts[0].dtype)
     if array.nbytes <= LARGE_BYTES:

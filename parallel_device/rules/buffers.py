@@ -8,8 +8,7 @@ import numpy as np
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import arrays, trees
 from parallel_device.rules.folding import fold_for
-from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe
-from parallel_device.rules.phantom import Phantom
+from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe, is_phantom
 from parallel_device.rules.rule import Offer
 
 _Use: TypeAlias = tuple[Array, int, int]
@@ -25,7 +24,7 @@ def attach(offer: Offer, out: object, op: str) -> None:
             f"out must have the structure of x, {trees.describe_tree(structure, leaves)}"
         )
     for index, buffer in enumerate(buffers):
-        if type(leaves[index]) is Phantom:
+        if is_phantom(leaves[index]):
             continue
         leaves[index] = np.asarray(leaves[index])  # a scalar too must keep the dtype checked here
         try:

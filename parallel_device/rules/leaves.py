@@ -1,4 +1,9 @@
-"""The kinds of value that can be data: arrays, scalars and phantoms."""
+"""The kinds of value that can be data: arrays, scalars and stand-ins for arrays.
+
+`as_leaf` admits a value. After that, whatever is neither NumPy's nor a Python scalar is a stand-in:
+it has a shape and a dtype, never changes, and makes its own slices, zeros and joins. No other rule
+names its class, so a new kind of stand-in is a subclass of `Phantom` and nothing more.
+"""
 
 import sys
 from abc import ABC, abstractmethod
@@ -63,6 +68,11 @@ def as_leaf(value: Any) -> Leaf:
     )
 
 
+def is_phantom(leaf: Leaf) -> bool:
+    """Whether the leaf's data exists nowhere. A subclass stands for data that lives elsewhere."""
+    return type(leaf) is Phantom
+
+
 def require_plain_elements(array: Array | np.generic) -> None:
     """Refuse arrays whose elements cannot be made read-only or would lose their mask."""
     if array.dtype.hasobject and array.dtype.kind != "T":  # "T" is NumPy's own text dtype
@@ -91,7 +101,7 @@ def describe(leaf: Leaf) -> str:
     """A leaf's type without its values: `float32[4, 3]`, or `int` for a Python scalar."""
     if type(leaf) in SCALARS:
         return type(leaf).__name__
-    return f"{'phantom ' * (type(leaf) is Phantom)}{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"
+    return f"{'phantom ' * is_phantom(leaf)}{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"
 
 
 def size_in_bytes(leaf: Leaf) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # quicker than `np.ndarray`, on the way of every leaf
 
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays, buffers
@@ -15,7 +16,6 @@ from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.folding import Fold, fold_for
 from parallel_device.rules.leaves import SCALARS, Array, Leaf
 from parallel_device.rules.operators import EXACT, UFUNCS
-from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.rule import Computation, Rule
 
 _SAME_SHAPE = "Every device must pass the same shape. To join different lengths, use all_gather."
@@ -30,9 +30,9 @@ class Reduction(Rule):
     def check(self, column: Sequence[Leaf], computation: Computation) -> Fold | None:
         """The column's fold. `None` for Python ints, which stay so that they never wrap round."""
         first = column[0]
-        if type(first) is int:
-            return None if self.op in EXACT else fold_for(self.op, np.dtype(float))
         if type(first) in SCALARS:
+            if type(first) is int:
+                return None if self.op in EXACT else fold_for(self.op, np.dtype(float))
             return fold_for(self.op, np.asarray(first).dtype)
         shape = first.shape
         for leaf in column:
@@ -44,20 +44,18 @@ class Reduction(Rule):
         self, column: Sequence[Leaf], fold: Fold | None, computation: Computation
     ) -> Sequence[Leaf]:
         """The fold of the whole column, for every member."""
-        first = column[0]
-        if fold is None:
-            return [functools.reduce(EXACT[self.op], column)] * computation.size
-        if isinstance(first, Phantom):
-            return [first.astype(fold.dtype)] * computation.size
-        if computation.has_out:
-            return _into_buffers(column, fold, computation)
-        is_scalar = type(first) in SCALARS
-        values = _numbers(column) if is_scalar else column
+        first, values = column[0], column
         weights: Sequence[float] | None = computation.weights
         if weights is not None:
-            values, weights = weighted(values, weights)
-        if is_scalar:
-            total = fold.whole(values, weights).item()
+            values, weights = weighted(column, weights)
+        if fold is None:
+            total = functools.reduce(EXACT[self.op], column)
+        elif type(first) in SCALARS:
+            total = fold.whole(_numbers(values), weights).item()
+        elif type(first) is not ndarray:  # a stand-in
+            total = first.astype(fold.dtype)
+        elif computation.has_out:
+            return _into_buffers(column, fold, computation)
         elif first.nbytes <= fold.most_at_once or (
             computation.offers[0].structure is None and arrays.is_solo(first, 1 + len(values))
         ):
@@ -138,7 +136,7 @@ class Scan(Reduction):
             return list(itertools.accumulate(column, EXACT[self.op]))
         if type(column[0]) in SCALARS:
             return [prefix.item() for prefix in fold.prefixes(_numbers(column))]
-        if isinstance(column[0], Phantom):
+        if type(column[0]) is not ndarray:
             return Reduction.compute(self, column, fold, computation)
         return [arrays.freeze(prefix) for prefix in fold.prefixes(column)]
 

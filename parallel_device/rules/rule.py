@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy import ndarray  # quicker than `np.ndarray`, on the way of every leaf
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
@@ -30,7 +31,7 @@ class Rule(ABC):
     """The meaning of one collective. Its fields are the options on which members must agree.
 
     It works on one column at a time: a leaf of every giving member. A column has one dtype, and
-    is all arrays, all phantoms or all Python scalars.
+    is all arrays, all stand-ins for arrays or all Python scalars.
     """
 
     name: ClassVar[str]
@@ -127,8 +128,9 @@ def check(offers: Sequence[Offer]) -> Computation:
     try:
         for given in zip(*everyones_leaves):  # noqa: B905 (equal, and `strict` is slow)
             column: Sequence[Leaf] = given
+            first = given[0]
             for leaf in given:
-                if type(leaf) is not np.ndarray or leaf.dtype != given[0].dtype:
+                if type(leaf) is not ndarray or leaf.dtype != first.dtype:
                     column = agreement.same_dtype(given)
                     break
             checked.append((given, column, rule.check(column, computation)))
@@ -156,8 +158,7 @@ def compute(computation: Computation) -> Jobs:
         for given, column, plan in computation.checked:
             row = rule.compute(column, plan, computation)
             if column is not given:
-                models = given if giver is None else [given[0]] * computation.size
-                row = list(map(_in_kind, row, models))
+                row = _in_kind(row, given if giver is None else [given[0]] * computation.size)
             rows.append(row)
             computation.index += 1
     except DisagreementError as disagreement:
@@ -180,14 +181,16 @@ def _where(structure: Structure, index: int) -> str:
     return trees.path("x", structure, index) if structure else ""
 
 
-def _in_kind(result: Leaf, given: Leaf) -> Leaf:
+def _in_kind(results: Sequence[Leaf], given: Sequence[Leaf]) -> list[Leaf]:
     """A member who gave a Python or a NumPy scalar gets a scalar result as the same kind."""
-    if type(result) is np.ndarray and result.ndim == 0:
-        if type(given) in SCALARS:
-            return result.item()
-        if isinstance(given, np.generic):
-            return result[()]
-    return result
+    row = list(results)
+    for position, result in enumerate(results):
+        if type(result) is ndarray and result.ndim == 0:
+            if type(given[position]) in SCALARS:
+                row[position] = result.item()
+            elif isinstance(given[position], np.generic):
+                row[position] = result[()]
+    return row
 
 
 def same_call(offers: Sequence[Offer]) -> None:
