@@ -3,6 +3,8 @@
 This is the ground floor of `parallel_device`. It stands alone and knows no arrays.
 """
 
+from loguru import logger as _logger
+
 from device_thread.cancellation import CancellationManager
 from device_thread.errors import (
     Cancelled,
@@ -16,7 +18,6 @@ from device_thread.errors import (
     ParallelDeviceError,
     UnavailableError,
 )
-from device_thread.log import disable as _disable_logs
 from device_thread.thread import DeviceThread
 
 __all__ = [
@@ -34,4 +35,4 @@ __all__ = [
     "UnavailableError",
 ]
 
-_disable_logs(__name__)
+_logger.disable(__name__)

@@ -14,6 +14,8 @@ from queue import SimpleQueue
 from types import TracebackType
 from typing import Any, Self
 
+from loguru import logger
+
 from device_thread import checks
 from device_thread.cancellation import CancellationManager, optional_manager
 from device_thread.errors import (
@@ -27,7 +29,6 @@ from device_thread.errors import (
 )
 from device_thread.gate import Gate
 from device_thread.handshake import Handshake
-from device_thread.log import log
 
 SHORT_GRACE = 0.2
 """Seconds that running work gets to unwind when its caller wants control back now."""
@@ -68,7 +69,7 @@ class DeviceThread:
                 f"cannot start a thread for {name}: {error}. "
                 "Use fewer devices, or raise the limit on threads (ulimit -u)."
             ) from error
-        log("DEBUG", "started thread {}", name)
+        logger.debug("started thread {}", name)
 
     @property
     def name(self) -> str:

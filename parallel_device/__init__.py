@@ -9,6 +9,8 @@
 ParallelTensor({CPU:0: 45, CPU:1: 45, CPU:2: 45}, shape=(), dtype=int64)
 """
 
+from loguru import logger as _logger
+
 from device_thread import (
     CancellationManager,
     Cancelled,
@@ -22,7 +24,6 @@ from device_thread import (
     ParallelDeviceError,
     UnavailableError,
 )
-from device_thread.log import disable as _disable_logs
 from parallel_device.host.checkpoint.layout import Replicated, Split
 from parallel_device.host.device import ParallelDevice
 from parallel_device.host.tensors.tensor import ParallelTensor
@@ -106,7 +107,7 @@ __all__ = [
     "work",
 ]
 
-_disable_logs(__name__)
+_logger.disable(__name__)
 
 # Tracebacks name an error by the module that users import it from.
 for _error in (Cancelled, ParallelDeviceError, *ParallelDeviceError.__subclasses__()):

@@ -227,8 +227,6 @@ def test_we_are_silent_until_enabled_and_log_nothing_per_collective(first):
         """,
         before=f"""
         import {first}
-        import importlib.util
-        assert importlib.util.find_spec("loguru")  # looking is not importing
         from loguru import logger
         records = []
         logger.remove()
@@ -238,15 +236,11 @@ def test_we_are_silent_until_enabled_and_log_nothing_per_collective(first):
     assert done.stdout + done.stderr == ""
 
 
-def test_an_old_finder_does_not_keep_the_user_from_importing_loguru():
-    python("""
-        class Old:
-            def find_module(self, name, path=None):
-                return None
-
-        sys.meta_path.insert(1, Old())
-        import loguru
-    """)
+def test_importing_us_installs_no_import_hook():
+    python(
+        "assert sys.meta_path == FINDERS",
+        before="import sys, loguru, numpy, optree; FINDERS = list(sys.meta_path)",
+    )
 
 
 def test_a_step_imports_nothing_slow_that_it_does_not_use():
@@ -254,7 +248,7 @@ def test_a_step_imports_nothing_slow_that_it_does_not_use():
         """
         with pdev.ParallelDevice(2) as device:
             device.execute(pdev.all_reduce, device.device_ids)
-        assert not {"loguru", "rich", "asyncio", "zipfile"} & set(sys.modules) - AT_START
+        assert not {"rich", "zipfile"} & set(sys.modules) - AT_START
     """,
         before="import sys; AT_START = set(sys.modules)",
     )

@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from device_thread import log
+from loguru import logger
+
 from parallel_device.cli import calibrate, failures, run, simulate, stress
 from parallel_device.cli.failures import Status, UsageError
 
@@ -20,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     options = _parse(list(sys.argv[1:] if argv is None else argv))
     if options.verbose:
-        log.enable("parallel_device", "device_thread")
+        logger.enable("parallel_device")
+        logger.enable("device_thread")
     try:
         _SUBCOMMANDS[options.subcommand].perform(options)
     except UsageError as error:

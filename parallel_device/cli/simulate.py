@@ -10,7 +10,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from device_thread import log
+from loguru import logger
+
 from device_thread.errors import InvalidArgumentError, brief
 from parallel_device.cli import failures, fault_flags, programs, scaling, values
 from parallel_device.cli.failures import Status, UsageError
@@ -107,7 +108,8 @@ def _simulate(
     if is_sweep and not options.json:
         print(f"== --devices {label} ==", flush=True)
     if options.verbose:  # again, since this may be a new process
-        log.enable("parallel_device", "device_thread")
+        logger.enable("parallel_device")
+        logger.enable("device_thread")
     # Loading comes first, so that the BLAS limit covers the libraries that it imports.
     program = programs.load(options.program, options.arguments)
     device = Simulator(

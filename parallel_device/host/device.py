@@ -13,10 +13,11 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Never, Self
 
+from loguru import logger
+
 from device_thread import checks
 from device_thread.cancellation import CancellationManager
 from device_thread.errors import InvalidArgumentError
-from device_thread.log import log
 from parallel_device.host.map import chunks
 from parallel_device.host.map.results import Output, Total
 from parallel_device.host.steps.arguments import Placement, checked_placement
@@ -80,7 +81,7 @@ class ParallelDevice:
         self._runner = Runner(StepConfig(self._topology, backend, seed, patience), limit)
         self._core = DeviceCore(self, self._runner, placement)
         weakref.finalize(self, self._runner.finalizer())
-        log("DEBUG", "opened {} devices", len(self))
+        logger.debug("opened {} devices", len(self))
         if initializer is not None:
             try:
                 self._core.run("the initializer", lambda: None)  # so that its error is raised here

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from loguru import logger
 
 from device_thread import DeviceThread, UnavailableError
-from device_thread.log import log
 from device_thread.thread import post_each
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime import blas
@@ -95,7 +95,7 @@ class ThreadBackend(Backend):
         for member in step.members:
             thread = self._threads.pop(member.rank, None) if member.abandoned else None
             if thread is not None:
-                log("WARNING", "abandoned the thread of {} in {}", thread.name, step.title)
+                logger.warning("abandoned the thread of {} in {}", thread.name, step.title)
                 self._initialized.discard(thread)
                 thread.close(timeout=0)
         # Failing to replace one must not mask the step's error. The next launch tries again.

@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from loguru import logger
+
 from device_thread import DeviceThread
 from device_thread.errors import (
     Cancelled,
@@ -17,7 +19,6 @@ from device_thread.errors import (
     FailedPreconditionError,
 )
 from device_thread.handshake import Handshake
-from device_thread.log import log
 from device_thread.thread import SHORT_GRACE
 from parallel_device.host.steps import starting, waiting
 from parallel_device.host.steps.futures import InheritedFailureError, StepFuture
@@ -284,7 +285,7 @@ class Runner:
             driver, self._driver = self._driver, None
         if driver is not None:
             driver.close()
-        log("DEBUG", "closed {} devices", self.config.topology.size)
+        logger.debug("closed {} devices", self.config.topology.size)
 
     def _start_driver(self, call: str) -> None:
         with self._driver_lock:

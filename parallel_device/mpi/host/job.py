@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import Any
 
+from loguru import logger
+
 from device_thread.errors import (
     DataLossError,
     FailedPreconditionError,
@@ -17,7 +19,6 @@ from device_thread.errors import (
     UnavailableError,
     brief,
 )
-from device_thread.log import log
 from parallel_device.mpi.host import launching
 from parallel_device.mpi.host.launching import Launch
 from parallel_device.mpi.wire.threads import spawn
@@ -132,7 +133,7 @@ class Job:
             "Call device.restart(), and load a checkpoint."
         )
         if self._finish(UnavailableError, text) and not self._closing:
-            log("WARNING", text)
+            logger.warning(text)
             self._shut()
             spawn(self._launcher.end, _EXIT_SECONDS)  # time to say why
 
