@@ -29,6 +29,7 @@ from parallel_device.host.device import ParallelDevice
 from parallel_device.host.tensors.tensor import ParallelTensor
 from parallel_device.host.tensors.variable import Variable
 from parallel_device.runtime.failures.outcomes import Outcome, outcomes
+from parallel_device.runtime.matching.messages import ANY_TAG
 from parallel_device.spmd.collectives import (
     all_gather,
     all_reduce,
@@ -56,10 +57,12 @@ from parallel_device.spmd.context import (
     step_id,
     work,
 )
-from parallel_device.spmd.messages import recv, send
+from parallel_device.spmd.messages import probe, recv, send
+from parallel_device.spmd.operations import Operation, start, wait_any
 from parallel_device.spmd.patterns import halo, route
 
 __all__ = [
+    "ANY_TAG",
     "CancellationManager",
     "Cancelled",
     "CancelledError",
@@ -69,6 +72,7 @@ __all__ = [
     "FailedPreconditionError",
     "InvalidArgumentError",
     "MismatchError",
+    "Operation",
     "Outcome",
     "ParallelDevice",
     "ParallelDeviceError",
@@ -90,6 +94,7 @@ __all__ = [
     "now",
     "outcomes",
     "permute",
+    "probe",
     "rank",
     "recv",
     "reduce",
@@ -103,7 +108,9 @@ __all__ = [
     "size",
     "sleep",
     "span",
+    "start",
     "step_id",
+    "wait_any",
     "work",
 ]
 

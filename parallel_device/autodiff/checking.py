@@ -16,8 +16,10 @@ from parallel_device.host.device import ParallelDevice
 from parallel_device.rules import trees
 from parallel_device.rules.leaves import Array, local
 from parallel_device.rules.mesh import Over
-from parallel_device.runtime.member import current_member
+from parallel_device.runtime.call import current_member
+from parallel_device.runtime.state import Assignments
 from parallel_device.spmd.collectives import all_gather, all_reduce
+from parallel_device.spmd.context import Generators
 
 
 def check_gradients(
@@ -96,13 +98,12 @@ def _measure(
 def _repeatably(fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn`, and undo its draws and assignments, so that each call sees the same world."""
     member = current_member("check_gradients")
-    assigned = dict(member.assigned)
+    assigned = Assignments(member.feature(Assignments))
     try:
         return fn(*args)
     finally:
-        member.generators.clear()
-        member.assigned.clear()
-        member.assigned.update(assigned)
+        member.feature(Generators).clear()
+        member.features[Assignments] = assigned
 
 
 class _Copies:

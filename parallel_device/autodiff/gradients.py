@@ -13,7 +13,8 @@ from parallel_device.autodiff.tape import Tape, blank, cast
 from parallel_device.rules import trees
 from parallel_device.rules.leaves import NUMBERS, Leaf, describe, local
 from parallel_device.rules.trees import Structure
-from parallel_device.runtime.member import current_member
+from parallel_device.runtime.call import current_member
+from parallel_device.spmd.group_call import Interceptor
 
 Argnum: TypeAlias = int | tuple[int, ...]
 
@@ -79,12 +80,12 @@ def _trace(
         return []
 
     args = with_leaves(args, structure, tape.junction([], leaves, keep))
-    outer = member.interceptor
-    member.interceptor = Recorder([*(outer.tapes if isinstance(outer, Recorder) else ()), tape])
+    outer = member.features.get(Interceptor)
+    member.features[Interceptor] = Recorder([*(outer.tapes if outer else ()), tape])
     try:
         outputs, out_structure = trees.flatten(fn(*args, **kwargs))
     finally:
-        member.interceptor = outer
+        member.features[Interceptor] = outer
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         tape.pull_back(outputs, _checked_cotangent(cotangent, outputs, out_structure))

@@ -16,12 +16,17 @@ from parallel_device.rules.leaves import Leaf
 from parallel_device.rules.reductions import ALL_REDUCE
 from parallel_device.rules.rule import Offer, Rule, spell
 from parallel_device.rules.trees import Structure
-from parallel_device.spmd.group_call import GroupCall
+from parallel_device.runtime.operation import Operation
+from parallel_device.spmd.group_call import GroupCall, Interceptor
 
 _NO_OUT = "all_reduce cannot write to out= while x is being differentiated. Pass no out."
 
 
-class Recorder:
+class _CallsRecorded(dict[str, int]):
+    """How many collectives a device has put on a tape in this step, in each of its groups."""
+
+
+class Recorder(Interceptor):
     """Runs collectives on plain values, and puts them on the open tapes, outermost first."""
 
     def __init__(self, tapes: Sequence[Tape]) -> None:
@@ -29,7 +34,7 @@ class Recorder:
 
     def offer(self, call: GroupCall, rule: Rule, x: Any, in_place: bool) -> Offer:
         """Check `x` as usual, but leave its traced leaves traced."""
-        if rule.giver() not in (None, call.group.positions[call.member.rank]):
+        if rule.giver() not in (None, call.group.positions[call.rank]):
             return call.offer(rule, x, plain=True)
         leaves, structure = trees.flatten(x)
         values = trees.unflatten(structure, list(map(self._plain, leaves)))
@@ -39,6 +44,12 @@ class Recorder:
         for index, leaf in enumerate(leaves):
             if not isbox(leaf):
                 continue
+            if call.started:
+                raise InvalidArgumentError(
+                    f"a started {rule.name} has no gradient, but "
+                    f"{trees.path('x', structure, index)} is being differentiated. "
+                    f"Call {rule.name} itself, without start. {CONSTANT}"
+                )
             if in_place:
                 raise InvalidArgumentError(_NO_OUT)
             if backward_of(rule) is None:
@@ -50,18 +61,26 @@ class Recorder:
             offer.leaves[index] = leaf
         return offer
 
-    def meet(self, call: GroupCall, offer: Offer) -> Any:
-        """Make the collective, and trace the results to which any member gave a traced value."""
+    def meet(self, call: GroupCall, offer: Offer) -> Operation[Any]:
+        """Post the collective, and trace the results to which any member gave a traced value."""
         if backward_of(offer.rule) is None:
             return call.meet(offer, plain=True)
-        inputs, offer.leaves = offer.leaves, list(map(self._plain, offer.leaves))
-        # A member outside `grad` would never make the backward call, so it must not match.
+        # A member outside `grad` would never make the backward call, so it must not match. Nor
+        # would one that starts the call.
         offer.label = self._inside(offer.label)
-        results, structure = trees.flatten(call.meet(offer, plain=True))
-        traced = self.record(call, offer.rule, offer.own, inputs or results, results, structure)
-        if offer.out is not None and any(map(isbox, traced)):
-            raise InvalidArgumentError(_NO_OUT)
-        return trees.unflatten(structure, traced)
+        if call.started:
+            offer.label += ", started"
+            return call.meet(offer, plain=True)
+        inputs, offer.leaves = offer.leaves, list(map(self._plain, offer.leaves))
+
+        def trace(result: Any) -> Any:
+            plain, structure = trees.flatten(result)
+            traced = self.record(call, offer.rule, offer.own, inputs or plain, plain, structure)
+            if offer.out is not None and any(map(isbox, traced)):
+                raise InvalidArgumentError(_NO_OUT)
+            return trees.unflatten(structure, traced)
+
+        return call.meet(offer, plain=True).then(trace)
 
     def record(
         self,
@@ -80,13 +99,14 @@ class Recorder:
         for tape in self.tapes[:0:-1]:
             layers.insert(0, [tape.peel(leaf) for leaf in layers[0]])
         anywhere = self._agree(call, layers, structure)
-        number = member.recorded[group.key] = member.recorded.get(group.key, 0) + 1
+        made = member.feature(_CallsRecorded)
+        number = made[group.key] = made.get(group.key, 0) + 1
         remember = functools.partial(
             Forward,
             call.name,
             f"call {number} under grad in step {member.step.id}",
             call.site,
-            None if call.options["over"] is None else group.ranks,
+            None if call.over is None else group.ranks,
             group.positions[member.rank],
             group.size,
             rule,
@@ -110,12 +130,12 @@ class Recorder:
             np.array([tape.traces(leaf) for tape, leaf in zip(self.tapes, views, strict=True)])
             for views in zip(*layers, strict=True)
         ]
-        poll = GroupCall(f"tracing of {call.name}", over=call.options["over"], label=None)
-        poll.site = call.site
-        with poll:
+        with GroupCall(f"tracing of {call.name}") as poll:
+            poll.site = call.site
+            poll.join(call.over)
             offer = poll.offer(ALL_REDUCE["max"], trees.unflatten(structure, here), plain=True)
             offer.label = self._inside(poll.name)
-            return trees.flatten(poll.meet(offer, plain=True))[0]
+            return trees.flatten(poll.wait(poll.meet(offer, plain=True)))[0]
 
     def _plain(self, leaf: Leaf) -> Leaf:
         """The value of a leaf. One that some other trace follows stays boxed, and is refused."""

@@ -8,7 +8,7 @@ from parallel_device.autodiff.recorder import Recorder
 from parallel_device.autodiff.transposes import SUM
 from parallel_device.rules import trees
 from parallel_device.rules.mesh import Over
-from parallel_device.spmd.group_call import GroupCall
+from parallel_device.spmd.group_call import GroupCall, Interceptor
 
 tie: ContextVar[Callable[[Any, Over], Any] | None] = ContextVar("tie", default=None)
 """How `check_gradients` makes all copies follow the one that it nudges."""
@@ -21,8 +21,9 @@ def shared(w: Any, *, over: Over = None) -> Any:
     """
     if (follow := tie.get()) is not None:
         w = follow(w, over)
-    with GroupCall("shared", over=over, label=None) as call:
-        recorder = call.member.interceptor
+    with GroupCall("shared") as call:
+        call.join(over)
+        recorder = call.member.features.get(Interceptor)
         if not isinstance(recorder, Recorder):
             return w
         leaves, structure = trees.flatten(w)

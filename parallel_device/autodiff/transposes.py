@@ -40,12 +40,12 @@ class Forward:
 
     def run(self, rule: Rule, x: Any, own: Any = None) -> Any:
         """Make a backward collective, which meets only those of the same forward call."""
-        call = GroupCall(f"backward of {self.name}", over=self.over, label=self.label)
-        call.site = self.site
-        with call:
+        with GroupCall(f"backward of {self.name}") as call:
+            call.site = self.site
+            call.join(self.over, self.label)
             offer = call.offer(rule, x)
             offer.own = own
-            return call.meet(offer)
+            return call.wait(call.meet(offer))
 
 
 Backward: TypeAlias = Callable[[Forward, list[Leaf]], Sequence[Leaf]]

@@ -1,28 +1,11 @@
 """All that tensors, variables, `map` and checkpoints need of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from parallel_device.rules.topology import Topology
-
-Result = TypeVar("Result")
-
-
-class Storage(Protocol):
-    """How data and functions reach the devices, which may be other processes."""
-
-    def place(self, components: Sequence[Any]) -> tuple[Any, ...]:
-        """What a tensor holds for these components."""
-
-    def fetch(self, held: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The inverse of `place`."""
-
-    def coordinator(self, fn: Callable[[], Result]) -> Callable[[], Result]:
-        """Mark a step's function that needs the host's memory. It must `delegate` the real work."""
-
-    def delegate(self, fn: Callable[..., Result], *args: Any) -> Result:
-        """In a coordinator, call `fn` on the device itself."""
+from parallel_device.runtime.backend import Storage
 
 
 class Core(ABC):

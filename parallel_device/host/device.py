@@ -78,7 +78,7 @@ class ParallelDevice:
             checks.function(initializer, "initializer")
 
         backend = self._backend = self._open_backend(blas_threads, initializer)
-        self._runner = Runner(StepConfig(self._topology, backend, seed, patience), limit)
+        self._runner = Runner(StepConfig(self._topology, seed, patience), backend, limit)
         self._core = DeviceCore(self, self._runner, placement)
         weakref.finalize(self, self._runner.finalizer())
         logger.debug("opened {} devices", len(self))

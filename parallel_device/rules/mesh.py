@@ -16,9 +16,13 @@ Over: TypeAlias = str | tuple[str, ...] | list[str] | list[int] | tuple[int, ...
 
 
 class Group:
-    """The ordered ranks that take part in a collective. Immutable."""
+    """The ordered ranks that take part in a collective. Immutable.
 
-    def __init__(self, ranks: list[int]) -> None:
+    Calls match only within one `context`, so that equal groups can be kept apart.
+    """
+
+    def __init__(self, ranks: list[int], context: int = 0) -> None:
+        self.context = context
         self.ranks = tuple(ranks)
         self.size = len(ranks)
         self.positions = {rank: position for position, rank in enumerate(ranks)}

@@ -28,7 +28,7 @@ class Reduction(Rule):
     op: str
 
     def check(self, column: Sequence[Leaf], computation: Computation) -> Fold | None:
-        """The column's fold. `None` for Python ints, which stay so that they never wrap round."""
+        """The column's fold. `None` where Python ints fold as themselves, and never wrap."""
         first = column[0]
         if type(first) in SCALARS:
             if type(first) is int:

@@ -3,40 +3,18 @@
 Matching, diagnosis and the choice among errors are no business of a backend's.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from parallel_device.runtime import state
-
-if TYPE_CHECKING:
-    from parallel_device.rules.mesh import Group
-    from parallel_device.rules.rule import Offer
-    from parallel_device.runtime.matching.mailboxes import Message, Tag
-    from parallel_device.runtime.member import Call
-    from parallel_device.runtime.step import Step
+from parallel_device.runtime.step import Step
 
 Result = TypeVar("Result")
 
 
-class Backend(ABC):
-    """Starts devices and ends them."""
-
-    @abstractmethod
-    def launch(self, step: Step) -> None:
-        """Have every member's `run` called on its device."""
-
-    @abstractmethod
-    def wait(self, step: Step) -> None:
-        """Return once the step is over, enforcing its timeout. Called again after a Ctrl-C."""
-
-    def commit(self, step: Step) -> None:
-        """Make a successful step's assignments last: all of them or, after a Ctrl-C, none."""
-        state.commit(step.members)
-
-    # Where devices are other processes, data and functions have to travel.
+class Storage:
+    """How data and functions reach the devices. Those in this process need no carrying."""
 
     def place(self, components: Sequence[Any]) -> tuple[Any, ...]:
         """What a tensor holds for these components."""
@@ -54,6 +32,22 @@ class Backend(ABC):
         """In a coordinator, call `fn` on the device itself."""
         return fn(*args)
 
+
+class Backend(Storage, ABC):
+    """Starts devices and ends them."""
+
+    @abstractmethod
+    def launch(self, step: Step) -> None:
+        """Have every member's `run` called on its device."""
+
+    @abstractmethod
+    def wait(self, step: Step) -> None:
+        """Return once the step is over, enforcing its timeout. Called again after a Ctrl-C."""
+
+    def commit(self, step: Step) -> None:
+        """Make a successful step's assignments last: all of them or, after a Ctrl-C, none."""
+        state.commit(step.members)
+
     @abstractmethod
     def close(self) -> None:
         """End the devices, which are idle, and wait for that."""
@@ -61,16 +55,3 @@ class Backend(ABC):
     @abstractmethod
     def signal_close(self) -> None:
         """Ask the devices to end. The collector calls this, so it takes no lock."""
-
-
-class Relay(Protocol):
-    """Takes a member's collectives and messages to the process in which they are matched."""
-
-    def meet(self, call: Call, group: Group, offer: Offer) -> Any:
-        """As `rendezvous.meet`."""
-
-    def send(self, message: Message) -> None:
-        """As `mailbox.send`."""
-
-    def receive(self, call: Call, sources: Collection[int], tag: Tag) -> Message:
-        """As `mailbox.receive`."""

@@ -1,18 +1,14 @@
 """Values that outlast a step, and the commit that makes a step's assignments last."""
 
-from __future__ import annotations
-
 import operator
 from collections import deque
 from collections.abc import Sequence
 from itertools import starmap
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from parallel_device.rules.leaves import Leaf
 from parallel_device.rules.trees import Structure
-
-if TYPE_CHECKING:
-    from parallel_device.runtime.member import Member
+from parallel_device.runtime.step import Member
 
 Value: TypeAlias = tuple[list[Leaf], Structure]
 """A tree of read-only arrays that the library owns. It is never changed, only replaced."""
@@ -29,11 +25,15 @@ class Cell:
 
     def read(self, member: Member) -> Value:
         """The value as this member sees it, its own assignments included."""
-        return member.assigned.get(self) or self.values[member.rank]
+        return member.feature(Assignments).get(self) or self.values[member.rank]
 
     def write(self, member: Member, value: Value) -> None:
         """Assign, for as long as the member's step lasts."""
-        member.assigned[self] = value
+        member.feature(Assignments)[self] = value
+
+
+class Assignments(dict[Cell, Value]):
+    """What one device has assigned in a step, which lasts only if the step succeeds."""
 
 
 def commit(members: Sequence[Member]) -> None:
@@ -41,7 +41,8 @@ def commit(members: Sequence[Member]) -> None:
     swaps = [
         (cell.values, member.rank, value)
         for member in members
-        for cell, value in member.assigned.items()
+        if Assignments in member.features
+        for cell, value in member.features[Assignments].items()
     ]
     # One call into C, which Ctrl-C cannot cut in half.
     deque(starmap(operator.setitem, swaps), maxlen=0)

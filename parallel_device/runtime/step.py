@@ -1,29 +1,39 @@
-"""One call of one function on all devices: who still runs, who waits, and when to stop."""
+"""One call of one function on all devices, and each device's part in it."""
 
 from __future__ import annotations
 
 import math
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence, Set
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import Context
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from device_thread.cancellation import CancellationManager
-from device_thread.errors import Cancelled, DeadlineExceededError, Precedence, precedence
+from device_thread.errors import (
+    Cancelled,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    MismatchError,
+    Precedence,
+    precedence,
+)
 from device_thread.gate import Gate
 from device_thread.thread import SHORT_GRACE
 from parallel_device.rules.topology import Topology
-from parallel_device.runtime.backend import Backend, Relay
+from parallel_device.runtime.clock import REAL_CLOCK, Clock
 from parallel_device.runtime.failures import diagnosis, stacks
-from parallel_device.runtime.member import Member, Task
-from parallel_device.runtime.pace import REAL_TIME, Pace
-from parallel_device.runtime.tracing import events
+from parallel_device.runtime.failures.records import RECENT_CALLS, CallRecord, MemberRecord
+from parallel_device.runtime.matching.matcher import LocalMatcher, Matcher
+from parallel_device.runtime.matching.transport import SHARED_MEMORY, Transport
+from parallel_device.runtime.operation import Operation
+from parallel_device.runtime.waits import Waits
 
-if TYPE_CHECKING:
-    from parallel_device.runtime.matching.mailboxes import Mailboxes
-    from parallel_device.runtime.matching.meetings import Meeting
+T = TypeVar("T")
+Task: TypeAlias = tuple[Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+"""What one device runs: context variables, function, args and kwargs."""
 
 
 @dataclass(frozen=True)
@@ -31,73 +41,49 @@ class StepConfig:
     """What all steps of one `ParallelDevice` share."""
 
     topology: Topology
-    backend: Backend
     seed: int
     grace: float
 
 
-class Wait(ABC):
-    """Something that only a sibling can bring about. Its methods run under the step's lock."""
+class Step(Waits):
+    """The state that the devices of one step share: who still runs, and when and why to stop."""
 
-    __slots__ = ()
-
-    remedy: ClassVar[str | None] = None
-    """What to do about a deadlock with such a wait in it, if the usual advice does not fit."""
-
-    @abstractmethod
-    def awaited(self) -> Collection[int]:
-        """The ranks that it is waiting for."""
-
-    @abstractmethod
-    def is_hopeless(self, returned: Set[int]) -> bool:
-        """Whether it can never end, now that these ranks have returned."""
-
-    def check(self) -> None:  # noqa: B027 (most waits have nothing to check)
-        """Raise the `MismatchError` that explains a hopeless wait better than a deadlock does."""
-
-
-class Step:
-    """The state that the devices of one step share."""
-
-    relay: Relay | None = None  # where the siblings are in other processes
+    # Set before any device runs:
+    members: Sequence[Member]
+    id: int | None = None  # the library's own steps have none
     keeps_results = False  # they become tensors, and so can stay on the devices
-    pace: Pace = REAL_TIME  # a backend may set another, before any member runs
+    transport: Transport = SHARED_MEMORY
+    # Only ever set, by the host:
+    interrupted = False
+    # Guarded by the lock, and also read without it:
+    matcher: Matcher | None = None  # made on first use
+    over = False  # every member has finished or been abandoned
+    give_up_at = math.inf  # on the real clock
+    _followers: CancellationManager | None = None  # holds the callbacks of `on_stop`
+
+    _cancellation: CancellationManager | None = None
+    _link: int | None = None  # the token of its `stop` with the enclosing step
 
     def __init__(
         self,
-        setting: StepConfig,
+        config: StepConfig,
         timeout: float,
         cancellation: CancellationManager | None,
         enclosing: Member | None,
     ) -> None:
-        self.config = setting
-        self.topology = setting.topology
-        self.backend = setting.backend
+        super().__init__(config.topology)
+        self.config = config
         self.timeout = timeout
         self.enclosing = enclosing  # the device whose code started this step, if any
         self.origin = stacks.caller(2)
-        self.id: int | None = None  # set before it begins; the library's own steps have none
-        self.name = ""  # in traces
-        self.recorders: tuple[events.Recorder, ...] = ()
-        self.members: list[Member] = []
-        self.interrupted = False  # only ever set, by the host
         self.changed = Gate()  # opens for whoever waits for the step, when it stops or is over
-
-        self.lock = threading.Lock()  # guards every field below; flags are also read without it
-        self.stopped = False
-        self.over = False  # every member has finished or been abandoned
-        self.give_up_at = math.inf  # on the real clock
-        self.errors: list[tuple[Precedence, BaseException]] = []  # that belong to no one device
-        self.unfinished = setting.topology.size
-        self.returned: set[int] = set()
-        self.blocked: dict[int, Wait] = {}  # whoever removes a rank owes it the wake-up
-        self.sleeping: set[int] = set()  # likewise; these count as running
-        self.meetings: dict[str, Meeting] = {}
-        self.mailboxes: Mailboxes | None = None
-
-        self.cancellation = CancellationManager(cancellation)
-        self._token = self.on_stop(self.stop)
-        self._link = None
+        self.errors: list[tuple[Precedence, BaseException]] = []  # guarded by the lock
+        if cancellation is not None:
+            # A child is told first, so a slow callback of the caller's cannot hold up the stop.
+            self._cancellation = CancellationManager(cancellation)
+            self._token = self._cancellation.register(self.stop)
+            if self._token is None:
+                self.stop()
         if enclosing is not None:
             self._link = enclosing.step.on_stop(self.stop)
             if self._link is None:
@@ -109,77 +95,61 @@ class Step:
         return "the step" if self.id is None else f"step {self.id}"
 
     @property
+    def depth(self) -> int:
+        """How many steps of other devices enclose it."""
+        return 0 if self.enclosing is None else self.enclosing.step.depth + 1
+
+    @property
+    def reason(self) -> object:
+        """What the caller's manager was cancelled with, if it was."""
+        return self._cancellation and self._cancellation.reason
+
+    @property
     def must_unwind(self) -> bool:
         """Whether it is stopped, or is cancelled and the canceller is on its way to stop it."""
-        return self.stopped or self.cancellation.is_cancelled
+        return self.stopped or (self._cancellation is not None and self._cancellation.is_cancelled)
 
-    def assign(self, tasks: Sequence[Task]) -> None:
-        """Give each device its task."""
-        self.members = [Member(self, rank, task) for rank, task in enumerate(tasks)]
+    def assign(self, tasks: Iterable[Task], first_rank: int = 0) -> None:
+        """Give each device in this process its task."""
+        self.members = [Member(self, rank, task) for rank, task in enumerate(tasks, first_rank)]
+        self._unfinished = len(self.members)
 
-    def on_stop(self, wake: Callable[[], object]) -> int | None:
-        """Register `wake` with `cancellation`. Either it runs after a stop, or `stopped` is set."""
-        token = self.cancellation.register(wake)
-        if token is None:
-            self.stop()  # the canceller may not have got round to it yet
-        return token
+    def use_clock(self, clock: Clock) -> None:
+        """Have another clock keep the time. No device may be running yet."""
+        with self._lock:
+            self.clock = clock
+            if self.stopped:  # just now, before there was a clock to tell
+                clock.stop()
 
-    def block(self, member: Member, wait: Wait) -> None:
-        """Under the lock, note that `member` is about to park until `wait` ends."""
-        if self.stopped:
-            raise Cancelled
-        self.blocked[member.rank] = wait
-        if len(self.blocked) == self.unfinished or wait.is_hopeless(self.returned):
-            self._end_hopeless_waits()
+    def open_matcher(self) -> Matcher:
+        """The matcher, which a step without collectives and messages never needs."""
+        with self._lock:
+            self.matcher = self.matcher or LocalMatcher(self, self.transport)
+            return self.matcher
 
-    def release(self, rank: int) -> None:
-        """Under the lock, end the wait of `rank`, unless a stop has ended it already."""
-        if self.blocked.pop(rank, None) is not None:
-            self.pace.unpark(self.members[rank])
-
-    def finish(self, member: Member) -> None:
-        """Note that a member has returned or raised."""
-        with self.lock:
-            if member.abandoned:
-                return
-            member.finished = True
-            self.unfinished -= 1
-            if not self.stopped:
-                self.returned.add(member.rank)
-                unread = self.mailboxes and self.mailboxes.unread_by(member.rank)
-                if unread:
-                    self.errors.append((precedence(unread), unread))
-                    self._halt(self.config.grace)
-                elif self.blocked:
-                    self._end_hopeless_waits()
-            if not self.unfinished:
-                self.over = True
-                self.changed.open()
-                return
-        if self.stopped:
-            self.cancellation.start_cancel()
+    # Stopping
 
     def stop(
         self,
         error: BaseException | None = None,
         *,
-        rank: Precedence | None = None,
+        ranked: Precedence | None = None,
         patience: float | None = None,
     ) -> None:
         """Cancel every device. Those that still run after `patience` seconds are abandoned."""
-        with self.lock:
-            if self.over and rank is not Precedence.INTERRUPT:
+        with self._lock:
+            if self.over and ranked is not Precedence.INTERRUPT:
                 return
             if error is not None:
-                self.errors.append((precedence(error) if rank is None else rank, error))
-            self._halt(self.config.grace if patience is None else patience)
-        self.cancellation.start_cancel()
+                self.errors.append((precedence(error) if ranked is None else ranked, error))
+            self._halt(patience)
+        self._tell_followers()
 
     def interrupt(self, error: BaseException, patience: float = SHORT_GRACE) -> None:
         """Stop because `error`, such as Ctrl-C, was raised in the host."""
         self._note_stacks()
         self.interrupted = True
-        self.stop(error, rank=Precedence.INTERRUPT, patience=patience)
+        self.stop(error, ranked=Precedence.INTERRUPT, patience=patience)
 
     def expire(self, why: str | None = None) -> None:
         """Stop because the timeout has run out, or some other limit that `why` explains."""
@@ -191,65 +161,211 @@ class Step:
         )
         self.stop(error, patience=SHORT_GRACE)
 
+    def discard(self) -> None:
+        """Count it as stopped even if it is over, because the host could not finish it."""
+        with self._lock:
+            self.stopped = True
+        self._tell_followers()
+
+    def on_stop(self, callback: Callable[[], object]) -> int | None:
+        """Have `callback` run after a stop. If it is too late, return `None` for a token."""
+        if self.must_unwind:
+            self.stop()  # the canceller may not have got round to it yet
+            return None
+        with self._lock:
+            self._followers = self._followers or CancellationManager()
+            return None if self.stopped else self._followers.register(callback)
+
+    def remove_on_stop(self, token: int | None) -> None:
+        """Take a callback back, unless it is too late."""
+        if self._followers is not None:
+            self._followers.try_deregister(token)
+
     def abandon(self, members: Sequence[Member]) -> None:
         """Give up on those of these members that still run."""
         self._note_stacks()
-        with self.lock:
+        with self._lock:
             left = [member for member in members if not member.finished]
             for member in left:
                 member.abandoned = True
-            self.unfinished = sum(not (m.finished or m.abandoned) for m in self.members)
-            self.over = not self.unfinished
-        for member in left:
-            for outermost in member.spans[:1]:
-                events.close(member, outermost, "running")
+            self._unfinished = sum(not (m.finished or m.abandoned) for m in self.members)
+            self.over = not self._unfinished
+        for observer in self.observers:
+            for member in left:
+                observer.on_abandon(member.rank)
 
     def dispose(self) -> None:
         """Let go of all data, and break every cycle, so that nothing waits for the collector."""
-        self.cancellation.try_deregister(self._token)
+        if self._cancellation is not None:
+            self._cancellation.try_deregister(self._token)
         if self.enclosing is not None:
-            self.enclosing.step.cancellation.try_deregister(self._link)
+            self.enclosing.step.remove_on_stop(self._link)
         for member in self.members:
             member.task = member.result = member.error = member.cancelled_in = None
+            member.started = None
             member.recent.clear()
-            member.assigned.clear()
-        with self.lock:
-            # What may hold users' objects is dropped after the lock.
-            dropped = self.errors, self.meetings, self.mailboxes
-            self.members, self.errors, self.meetings, self.mailboxes = [], [], {}, None
-            self.pace = REAL_TIME
-        del dropped
+            member.features.clear()
+        if self.matcher is not None:
+            self.matcher.close()
+        with self._lock:
+            errors = self.errors  # they may hold users' objects, so they go after the lock
+            self.members, self.errors, self.matcher = (), [], None
+            self.clock, self.observers, self.transport = REAL_CLOCK, (), SHARED_MEMORY
+        del errors
 
-    def _halt(self, patience: float) -> None:
-        # Ctrl-C may cut this short on the host, which then calls it again. A second wake-up does
-        # no harm, because nobody parks in a stopped step.
-        self.stopped = True
+    def _finish(self, member: Member) -> None:
+        """Note that a member has returned or raised."""
+        with self._lock:
+            if member.abandoned:
+                return
+            member.finished = True
+            self._unfinished -= 1
+            if not self.stopped:
+                # Before the mailbox is read, so that a message is either in it or is refused.
+                self.returned.add(member.rank)
+                if unread := self.matcher and self.matcher.unread_by(member.rank):
+                    self.errors.append((precedence(unread), unread))
+                    self._halt()
+                elif self._blocked:
+                    self._end_hopeless_waits()
+            if not self._unfinished:
+                self.over = True
+                self.changed.open()
+                return
+        if self.stopped:
+            self._tell_followers()
+
+    def _halt(self, patience: float | None = None) -> None:
+        # Ctrl-C may cut this short on the host, which then calls it again.
+        super()._halt()
+        patience = self.config.grace if patience is None else patience
         self.give_up_at = min(self.give_up_at, time.monotonic() + patience)
-        for rank in (*self.blocked, *self.sleeping):
-            self.members[rank].verdict = Cancelled()
-            self.pace.unpark(self.members[rank])
-        self.blocked.clear()
-        self.sleeping.clear()
-        self.pace.on_stop()
         self.changed.open()
 
-    def _end_hopeless_waits(self) -> None:
-        stuck = self.blocked
-        if len(stuck) < self.unfinished:
-            stuck = {rank: wait for rank, wait in stuck.items() if wait.is_hopeless(self.returned)}
-        if stuck:
-            kind, text = diagnosis.explain_stuck(self, stuck)
-            # Each raises it from its own call, so that the traceback shows the user's line.
-            for rank in list(stuck):
-                self.members[rank].verdict = kind(text)
-                self.release(rank)
-            self._halt(self.config.grace)
+    def _tell_followers(self) -> None:
+        if self._followers is not None:
+            self._followers.start_cancel()
 
     def _note_stacks(self) -> list[int]:
         """Record where the running members are, and return their ranks."""
-        found = stacks.of_threads(member.thread_id for member in self.members)
-        with self.lock:
-            late = [m for m in self.members if not m.finished and m.rank not in self.blocked]
-            for member in late:
-                member.stack = found[member.rank]
-        return [member.rank for member in late]
+        members = self.members
+        found = stacks.of_threads([member.thread_id for member in members])
+        late = []
+        with self._lock:
+            for member, stack in zip(members, found, strict=True):
+                if not member.finished and member.rank not in self._blocked:
+                    member.stack = stack
+                    late.append(member.rank)
+        return late
+
+
+class Restriction(NamedTuple):
+    """Device code that is `inside` something in which it cannot count on its siblings."""
+
+    inside: str
+    any_device: bool = False  # it must also give the same result whichever device runs it
+
+    def refusal(self, call: str) -> FailedPreconditionError:
+        """The error for a call that is not allowed there."""
+        why = (
+            "any device may be the one to run" if self.any_device else "devices do not run together"
+        )
+        return FailedPreconditionError(
+            f"{call} cannot be called inside {self.inside}, which {why}. "
+            "Call it in a function that you pass to device.execute."
+        )
+
+
+class Member(MemberRecord):
+    """A device within a step. Its own thread owns the fields, except where a comment says."""
+
+    thread_id: int | None = None
+    result: Any = None
+    restriction: Restriction | None = None
+    started: dict[Operation[Any], None] | None = None  # those not yet waited for, in order
+    finished = False  # written under the step's lock
+
+    def __init__(self, step: Step, rank: int, task: Task) -> None:
+        self.step = step
+        self.rank = rank
+        self.task: Task | None = task
+        self.recent = deque(maxlen=RECENT_CALLS)
+        self.features: dict[type, Any] = {}  # what variables, generators and the like keep here
+
+    def feature(self, kind: type[T]) -> T:
+        """This device's own `kind()`, which is made on first use and lasts as long as the step."""
+        if kind not in self.features:
+            self.features[kind] = kind()
+        found: T = self.features[kind]
+        return found
+
+    def run(self, setup: Callable[[], object] | None = None) -> None:
+        """Run the task on the calling thread, which is this device's."""
+        self.thread_id = threading.get_ident()
+        this_thread.member = self
+        try:
+            self._run_task(setup)
+            self.caught = self.error is not None
+        except BaseException as error:
+            self.caught = self.error is not None and self.error is not error
+            self.fail(stacks.trimmed(error))
+        this_thread.member = None
+        self.step._finish(self)
+
+    def fail(self, error: BaseException) -> None:
+        """Stop the step because of `error`, and keep it unless this device has a better one."""
+        if not isinstance(error, Cancelled):
+            ranked = precedence(error, after_cancelled=self.cancelled_in is not None)
+            with self.step._lock:
+                if not self.abandoned and (self.error is None or ranked < self.precedence):
+                    self.caught = self.caught and self.error is None
+                    self.error, self.precedence = error, ranked
+        elif self.cancelled_in is None:
+            self.cancelled_in = CallRecord(self.rank, "its own code", stacks.raised_at(error))
+        self.step.stop()
+
+    def fail_as(self, record: MemberRecord) -> None:
+        """Stop the step, and take on what this device has recorded in another process."""
+        with self.step._lock:
+            if self.abandoned:
+                return
+            self.error, self.precedence = record.error, record.precedence
+            self.cancelled_in, self.recent = record.cancelled_in, record.recent
+        self.step.stop()
+
+    def _run_task(self, setup: Callable[[], object] | None) -> None:
+        # A frame of its own, so that the arguments are dropped before the host is told.
+        __tracebackhide__ = True
+        task, self.task = self.task, None
+        if task is None:  # abandoned before it began
+            return
+        if setup is not None:
+            self.restriction = INITIALIZER
+            setup()
+            self.restriction = None
+        context, fn, args, kwargs = task
+        observers = self.step.observers
+        for observer in observers:
+            observer.on_begin(self.rank)
+        try:
+            self.result = context.run(fn, *args, **kwargs)
+            if self.started and not self.step.must_unwind:
+                calls = [operation.call for operation in self.started]
+                raise MismatchError(diagnosis.explain_forgotten(self.step.topology, calls))
+        except BaseException as error:
+            for observer in observers:
+                observer.on_return(self.rank, error)
+            raise
+        for observer in observers:
+            observer.on_return(self.rank, None)
+
+
+INITIALIZER = Restriction("an initializer")
+
+
+class _ThreadState(threading.local):
+    # Not a context variable: a thread that device code starts is no device.
+    member: Member | None = None
+
+
+this_thread = _ThreadState()

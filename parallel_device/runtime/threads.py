@@ -14,8 +14,7 @@ from device_thread.thread import post_each
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime import blas
 from parallel_device.runtime.backend import Backend
-from parallel_device.runtime.member import Member
-from parallel_device.runtime.step import Step
+from parallel_device.runtime.step import Member, Step
 
 # glibc hands freed memory back to the system once there is twice as much of it as the largest block
 # freed so far. Until such a block, a loop over chunks would fault all its temporaries in anew each
@@ -24,7 +23,7 @@ np.empty(16 << 20, np.uint8)
 
 
 class ThreadBackend(Backend):
-    """One `DeviceThread` a device. The fields belong to whoever has the device's turn."""
+    """One `DeviceThread` a device. The fields belong to whoever runs a step."""
 
     def __init__(
         self, topology: Topology, blas_threads: int | None, initializer: Callable[[], object] | None
@@ -32,7 +31,7 @@ class ThreadBackend(Backend):
         self._names = topology.names
         self._initializer = initializer
         self._threads: dict[int, DeviceThread] = {}  # by rank; an abandoned thread leaves a gap
-        self._initialized: set[DeviceThread] = set()  # each adds itself, in one step
+        self._initialized: set[DeviceThread] = set()  # each adds itself, atomically
         try:
             if blas_threads is not None:
                 blas.limit.request(self, blas_threads)

@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.failures.stacks import Site
-from parallel_device.runtime.member import Call
 from parallel_device.simulation.links import Phase
 
 Account: TypeAlias = Literal["compute", "transfer", "wait"]
@@ -31,11 +31,12 @@ class Accounts:
         self.seconds: dict[Account, list[float]] = {
             account: [0.0] * devices for account in ("compute", "transfer", "wait")
         }
+        self.overlapped = [0.0] * devices  # the part of `compute` that hid a started transfer
         self.bytes_sent = np.zeros(devices)
         self.waited_for = [0.0] * devices  # by the others, in sum
         self.sites: dict[tuple[str, str | None, Site | None], SiteTotals] = {}
 
-    def charge(self, rank: int, account: Account, seconds: float, call: Call | None) -> None:
+    def charge(self, rank: int, account: Account, seconds: float, call: CallRecord | None) -> None:
         """Book a device's time, and that of the call in which it spent it."""
         self.seconds[account][rank] += seconds
         if call is not None:
@@ -49,20 +50,20 @@ class Accounts:
         """Note that a device kept another waiting."""
         self.waited_for[rank] += seconds
 
-    def count(self, call: Call) -> None:
+    def count(self, call: CallRecord) -> None:
         """Note one device's call."""
         self._site(call).calls += 1
 
-    def add_traffic(self, plan: Sequence[Phase], call: Call) -> None:
+    def add_traffic(self, plan: Sequence[Phase], call: CallRecord) -> None:
         """Book the bytes of a transfer."""
         for phase in plan:
             self.bytes_sent[phase.senders] += phase.sent
             self._site(call).bytes_sent += float(phase.sent.sum())
 
-    def _site(self, call: Call) -> SiteTotals:
-        key = call.name, call.options.get("label"), call.site
+    def _site(self, call: CallRecord) -> SiteTotals:
+        key = call.name, call.label, call.site
         totals = self.sites.get(key)
         if totals is None:
             totals = self.sites[key] = SiteTotals()
-        totals.ranks.add(call.member.rank)
+        totals.ranks.add(call.rank)
         return totals

@@ -6,8 +6,9 @@ from functools import partial
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.step import Step
 from parallel_device.runtime.threads import ThreadBackend
-from parallel_device.simulation.virtual_time import VirtualTime, World
+from parallel_device.simulation.virtual_time import VirtualTime
 from parallel_device.simulation.watchdog import LOOK_EVERY, Watchdog
+from parallel_device.simulation.world import World
 
 
 class SimulatedBackend(ThreadBackend):
@@ -27,34 +28,33 @@ class SimulatedBackend(ThreadBackend):
 
     def launch(self, step: Step) -> None:
         self._fill_gaps()
-        pace = self._make_pace(step)
-        for seat in pace.turns.seats:
-            thread = self._threads[seat.member.rank]
+        clock = self._make_clock(step)
+        for seat in clock.turns.seats:
+            thread = self._threads[seat.rank]
             job = self._job(thread, seat.member)
-            seat.start = partial(thread.post, partial(pace.run, seat, job))
-        with step.lock:
-            step.pace = pace
-            if step.stopped:  # just now, before there was a pace to tell
-                pace.on_stop()
+            seat.start = partial(thread.post, partial(clock.run, seat, job))
+        step.observers = (clock, *step.observers)  # first, so that the others see its times
+        step.transport = clock.transfers
+        step.use_clock(clock)
 
     def wait(self, step: Step) -> None:
-        pace = step.pace
-        if not isinstance(pace, VirtualTime):
+        clock = step.clock
+        if not isinstance(clock, VirtualTime):
             return  # the launch failed, and nobody runs
-        turns = pace.turns
+        turns = clock.turns
         if not turns.has_begun:
             # On a worker, where Ctrl-C cannot cut it short. A second call would do nothing.
             self._threads[0].post(turns.begin)
-        watchdog = self._make_watchdog(step, pace)
+        watchdog = self._make_watchdog(step, clock)
         while not turns.is_over:
             if not turns.finished.wait(LOOK_EVERY):
                 watchdog.look()
-        pace.close()
+        clock.close()
         if step.stopped:
             self._retire_abandoned(step)
 
-    def _make_pace(self, step: Step) -> VirtualTime:
+    def _make_clock(self, step: Step) -> VirtualTime:
         return VirtualTime(self._world, step)
 
-    def _make_watchdog(self, step: Step, pace: VirtualTime) -> Watchdog:
-        return Watchdog(step, pace.turns, self._watchdog)
+    def _make_watchdog(self, step: Step, clock: VirtualTime) -> Watchdog:
+        return Watchdog(step, clock.turns, self._watchdog)

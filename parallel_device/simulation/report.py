@@ -20,13 +20,17 @@ _COLOURS = {"compute": "#2a78b5", "transfer": "#e8a33d", "wait": "#b8b8b8"}
 
 @dataclass(frozen=True)
 class DeviceReport:
-    """One device's seconds, which add up to the elapsed time, and its traffic."""
+    """One device's seconds, which add up to the elapsed time, and its traffic.
+
+    `overlapped` is the part of `compute` during which a transfer that it had started went on.
+    """
 
     name: str
     compute: float
     transfer: float
     wait: float
     bytes_sent: int
+    overlapped: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ class Report:
 
     Attributes:
         elapsed: the virtual seconds of all steps so far.
-        devices: by rank, each one's `name`, `compute`, `transfer`, `wait` and `bytes_sent`.
+        devices: by rank, each one's `name`, `compute`, `transfer`, `wait`, `bytes_sent` and
+            `overlapped`.
         straggler: the rank that others waited for most, or `None` if nobody waited.
         call_sites: most costly first, each with its `call`, `label`, `line` and `devices`, and
             their mean `calls`, `transfer`, `wait` and `bytes_sent`.
@@ -121,11 +126,14 @@ class Report:
 
     def _device_rows(self) -> list[Sequence[str]]:
         kinds = self._kinds()
-        rows: list[Sequence[str]] = [("Devices", "Compute", "Transfer", "Wait", "Sent")]
+        rows: list[Sequence[str]] = [
+            ("Devices", "Compute", "Transfer", "Wait", "Sent", "Overlapped")
+        ]
         rows += [(self._topology.listing(r, most=3), *_cells(self.devices[r[0]])) for r in kinds]
         if hidden := len(self.devices) - sum(map(len, kinds)):
-            rows.append((f"and {hidden} more", "", "", "", ""))
-        return rows
+            rows.append((f"and {hidden} more", *[""] * 5))
+        has_overlap = any(device.overlapped for device in self.devices)
+        return rows if has_overlap else [row[:-1] for row in rows]
 
     def _site_rows(self) -> list[Sequence[str]]:
         rows: list[Sequence[str]] = [("Call", "Line", "Calls", "Transfer", "Wait", "Sent")]
@@ -148,7 +156,9 @@ def make_report(
 ) -> Report:
     """A snapshot of the accounts."""
     sent = map(round, accounts.bytes_sent.tolist())
-    devices = map(DeviceReport, topology.names, *accounts.seconds.values(), sent)
+    devices = map(
+        DeviceReport, topology.names, *accounts.seconds.values(), sent, accounts.overlapped
+    )
     call_sites = []
     for (call, label, site), totals in accounts.sites.copy().items():
         count = len(totals.ranks)
@@ -173,7 +183,7 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 def _cells(device: DeviceReport) -> tuple[str, ...]:
     times = map(show_seconds, (device.compute, device.transfer, device.wait))
-    return *times, show_bytes(device.bytes_sent)
+    return *times, show_bytes(device.bytes_sent), show_seconds(device.overlapped)
 
 
 def _html_table(rows: Sequence[Sequence[str]], last_cells: Sequence[str]) -> str:

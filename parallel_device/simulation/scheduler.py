@@ -5,8 +5,6 @@ import math
 import random
 from abc import ABC, abstractmethod
 
-from parallel_device.runtime.member import Call
-
 
 class Scheduler(ABC):
     """Holds the devices that can run. It is empty between steps, and is called under a lock."""
@@ -23,9 +21,8 @@ class Scheduler(ABC):
     def pick(self) -> int:
         """Remove and return the device that runs next."""
 
-    def preempts(self, call: Call) -> bool:
-        """Whether the device at this cancellation point should be added, and one picked."""
-        return True
+    def defer(self, rank: int) -> None:  # noqa: B027 (chance alone may be fair enough)
+        """The running device is polling in vain, so the next `pick` had better give another."""
 
 
 class Chronological(Scheduler):
@@ -51,7 +48,3 @@ class Chronological(Scheduler):
         rank = heapq.heappop(self._queue)[2]
         del self._entries[rank]
         return rank
-
-    def preempts(self, call: Call) -> bool:
-        # A collective gives up the turn anyway, and the order of arrival changes nothing.
-        return call.rule is None

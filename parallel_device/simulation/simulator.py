@@ -14,7 +14,7 @@ from parallel_device.simulation.cluster.cluster import Cluster
 from parallel_device.simulation.faults import Fault, Faults
 from parallel_device.simulation.report import Report, make_report
 from parallel_device.simulation.scheduler import Chronological
-from parallel_device.simulation.virtual_time import World
+from parallel_device.simulation.world import World
 
 
 class Simulator(ParallelDevice):

@@ -3,30 +3,13 @@
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from device_thread.gate import Gate
-from parallel_device.runtime.member import Member
 from parallel_device.simulation.network import Network
 from parallel_device.simulation.scheduler import Scheduler
-
-
-@dataclass(slots=True, eq=False)
-class Seat:
-    """A member's place in the simulation. Only whoever has the turn uses it."""
-
-    member: Member
-    clock: float
-    start: Callable[[], None] | None = None  # hands it to its thread, on its first turn
-    gone: bool = False  # finished, or evicted
-    due: float = 0.0  # when it was last made ready to go on
-    points: int = 0  # cancellation points so far
-    timeless: int = 0  # of those, how many since its clock last moved
-    yields_until: float = 0.0  # while its clock stands still, what is due by then goes first
-    held_up_by: int | None = None  # the rank for which it has waited most in this step
-    held_up: float = 0.0  # and for how long
-    cpu_mark: float = 0.0  # its thread's CPU time, up to which it has been charged
+from parallel_device.simulation.seats import Seat
 
 
 class Turns:
@@ -57,6 +40,7 @@ class Turns:
         self.held_since = time.monotonic()
         self.present = len(seats)  # members that have yet to leave
         self.ready: dict[int, float] = {}  # by rank, when each goes on; perhaps never
+        self._soon: deque[Callable[[], None]] = deque()
         self._scheduler = scheduler
         self._stopped = False
 
@@ -65,10 +49,15 @@ class Turns:
         with self.lock:
             if seat.gone:
                 return
-            rank = seat.member.rank
+            rank = seat.rank
             at = seat.due = self.ready[rank] = min(at, self.now) if self._stopped else at
             if at <= self.deadline and at < math.inf:
                 self._scheduler.add(rank, self._place(seat))
+
+    def call_soon(self, action: Callable[[], None]) -> None:
+        """Have `action` called, with no lock held, before time moves or the turn is handed on."""
+        with self.lock:
+            self._soon.append(action)
 
     def stop(self) -> None:
         """Cut short every timer and transfer."""
@@ -90,7 +79,7 @@ class Turns:
     def switch(self, seat: Seat) -> None:
         """Give up the turn, and return when the member has it again, or has been evicted."""
         if self._pass_on(seat) not in (seat, None):
-            seat.member.gate.park()
+            seat.gate.park()
 
     def leave(self, seat: Seat) -> None:
         """End a member's part, if it has the turn: it has finished, or the watchdog evicts it."""
@@ -114,6 +103,14 @@ class Turns:
         """Drop whatever leads back to the step, which is over."""
         with self.lock:
             self.network, self.on_standstill = Network(), lambda: None
+            for seat in self.seats:
+                seat.flights.clear()
+
+    def let_others_in(self, seat: Seat) -> None:
+        """Queue a member that polls behind those that can run, and the next thing that is due."""
+        with self.lock:
+            self._scheduler.defer(seat.rank)
+            self.let_the_future_in(seat)
 
     def let_the_future_in(self, seat: Seat) -> bool:
         """Queue a polling member behind the next thing that is due later, if there is one."""
@@ -137,28 +134,30 @@ class Turns:
                 if self.holder is not giver:  # it was abandoned, and the turn taken from it
                     return None
                 seat = self._next() if self.present or self.ready else None
-                if seat is None and not self.present:
-                    self.is_over = True
-                    self.finished.open()
-                    return None
                 if seat is not None:
                     self.holder, self.held_since = seat, time.monotonic()
                     break
-            self.on_standstill()
+                if not self._soon and not self.present:
+                    self.is_over = True
+                    self.finished.open()
+                    return None
+                action = self._soon.popleft() if self._soon else self.on_standstill
+            action()
+            del action  # it may hold results
         if seat.start is not None:
             start, seat.start = seat.start, None
             start()
         elif seat is not giver:
-            seat.member.gate.open()
+            seat.gate.open()
         return seat
 
     def _next(self) -> Seat | None:
         network, scheduler = self.network, self._scheduler
-        while True:
+        while not self._soon:
             at = network.next_time()
             if at > scheduler.next_time():
                 seat = self.seats[scheduler.pick()]
-                self.now = max(self.now, self.ready.pop(seat.member.rank))
+                self.now = max(self.now, self.ready.pop(seat.rank))
                 if not seat.gone:
                     return seat
             elif at > self.deadline or at == math.inf:
@@ -166,3 +165,4 @@ class Turns:
             else:
                 self.now = max(self.now, at)
                 network.advance()
+        return None

@@ -8,7 +8,8 @@ from functools import partial
 from device_thread.thread import SHORT_GRACE
 from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.step import Step
-from parallel_device.simulation.turns import Seat, Turns
+from parallel_device.simulation.seats import Seat
+from parallel_device.simulation.turns import Turns
 
 LOOK_EVERY = 0.05
 """Real seconds between looks. No wake-up depends on it."""
@@ -30,7 +31,7 @@ class Watchdog:
         # The real seconds for which each has been seen to run since the stop. It is a sum, because
         # a device that swallows `Cancelled` in a loop takes a new turn each time round.
         self._overstays: dict[Seat, float] = {}
-        self._barked = False
+        self._has_acted = False
 
     def look(self) -> None:
         """Stop the step if its turn is stuck, and if it has stopped, take the turn away."""
@@ -48,23 +49,23 @@ class Watchdog:
         held = now - max(self._turns.held_since, self._spared_at)
         if step.stopped:
             self._overstays[seat] = self._overstays.get(seat, -passed) + passed
-            urgent = step.interrupted or self._barked
+            urgent = step.interrupted or self._has_acted
             if urgent:
                 self._turns.drop_unstarted()
             grace = min(step.config.grace, self._limit, step.timeout + SHORT_GRACE)
             patience = min(grace, SHORT_GRACE) if urgent else grace
             if self._overstays[seat] >= patience:
-                self._barked = True  # the grace is the step's, and not each device's in turn
+                self._has_acted = True  # the grace is the step's, and not each device's in turn
                 _sheltered(partial(self._evict, seat))
-        elif why := self._verdict(held, min(held, now - self._busy_at)):
-            self._barked = True
-            _sheltered(partial(step.expire, f"{step.topology.labels[seat.member.rank]} {why}"))
+        elif why := self._complaint(held, min(held, now - self._busy_at)):
+            self._has_acted = True
+            _sheltered(partial(step.expire, f"{step.topology.labels[seat.rank]} {why}"))
 
     def _evict(self, seat: Seat) -> None:
         self._step.abandon([seat.member])
         self._turns.leave(seat)
 
-    def _verdict(self, held: float, blocked: float) -> str | None:
+    def _complaint(self, held: float, blocked: float) -> str | None:
         """What is wrong with a device that has had the turn, and been idle, for so many seconds."""
         timeout = self._step.timeout
         if blocked >= min(self._limit, max(timeout, _LEAST_PATIENCE)):

@@ -1,4 +1,6 @@
-"""The collectives. Each checks its options, picks its rule, and meets its group.
+"""The collectives. Each checks its options, picks its rule, and posts its offer.
+
+`startable` makes of that the blocking function that users call, without the parameter `call`.
 
 All take trees of arrays and Python scalars. `over` picks the group, and `label` is a name on
 which the members must agree. Results are read-only, and may be shared between devices.
@@ -15,10 +17,14 @@ from parallel_device.rules import assertions, buffers, movements, reductions
 from parallel_device.rules.leaves import Array, local
 from parallel_device.rules.mesh import Over
 from parallel_device.rules.operators import checked_operator
+from parallel_device.runtime.operation import Operation
 from parallel_device.spmd.group_call import GroupCall
+from parallel_device.spmd.operations import startable
 
 
+@startable
 def all_reduce(
+    call: GroupCall,
     x: Any,
     op: str = "sum",
     *,
@@ -26,7 +32,7 @@ def all_reduce(
     out: Any = None,
     over: Over = None,
     label: str | None = None,
-) -> Any:
+) -> Operation[Any]:
     """Give every member the "sum", "prod", "min", "max" or "mean" of all members' `x`.
 
     `weight` weights a mean, and weight 0 drops this device, even its NaNs. `out` is a writable
@@ -39,25 +45,35 @@ def all_reduce(
     ...     device.collect(mean, device.split(np.array([1.0, 2.0, 6.0])))
     [np.float64(3.0), np.float64(3.0)]
     """
-    with GroupCall("all_reduce", over=over, label=label) as call:
-        offer = call.offer(reductions.ALL_REDUCE[checked_operator(op)], x, out is not None)
-        if weight is not None:
-            offer.own = _checked_weight(weight, op)
-        if out is not None:
-            buffers.attach(offer, out, op)
-        return call.meet(offer)
+    call.join(over, label)
+    offer = call.offer(reductions.ALL_REDUCE[checked_operator(op)], x, out is not None)
+    if weight is not None:
+        offer.own = _checked_weight(weight, op)
+    if out is not None:
+        buffers.attach(offer, out, op)
+    return call.meet(offer)
 
 
+@startable
 def reduce(
-    x: Any, op: str = "sum", *, root: int = 0, over: Over = None, label: str | None = None
-) -> Any:
+    call: GroupCall,
+    x: Any,
+    op: str = "sum",
+    *,
+    root: int = 0,
+    over: Over = None,
+    label: str | None = None,
+) -> Operation[Any]:
     """As `all_reduce`, but only the member `root` gets the total. The others get `None`."""
-    with GroupCall("reduce", over=over, label=label) as call:
-        rule = reductions.Reduce(checked_operator(op), call.group.position(root, "root"))
-        return call.run(rule, x)
+    group = call.join(over, label)
+    rule = reductions.Reduce(checked_operator(op), group.position(root, "root"))
+    return call.post(rule, x)
 
 
-def scan(x: Any, op: str = "sum", *, over: Over = None, label: str | None = None) -> Any:
+@startable
+def scan(
+    call: GroupCall, x: Any, op: str = "sum", *, over: Over = None, label: str | None = None
+) -> Operation[Any]:
     """Give each member the total of its own `x` and that of the members before it.
 
     >>> import parallel_device as pdev
@@ -65,35 +81,55 @@ def scan(x: Any, op: str = "sum", *, over: Over = None, label: str | None = None
     ...     device.collect(lambda: pdev.scan(pdev.rank() + 1))
     [1, 3, 6, 10]
     """
-    with GroupCall("scan", over=over, label=label) as call:
-        return call.run(reductions.Scan(checked_operator(op)), x)
+    call.join(over, label)
+    return call.post(reductions.Scan(checked_operator(op)), x)
 
 
+@startable
 def reduce_scatter(
-    x: Any, op: str = "sum", *, axis: int = 0, over: Over = None, label: str | None = None
-) -> Any:
+    call: GroupCall,
+    x: Any,
+    op: str = "sum",
+    *,
+    axis: int = 0,
+    over: Over = None,
+    label: str | None = None,
+) -> Operation[Any]:
     """Give each member its shard of the total, as `np.array_split` cuts it along `axis`."""
-    with GroupCall("reduce_scatter", over=over, label=label) as call:
-        rule = reductions.ReduceScatter(checked_operator(op), checks.integer(axis, "axis"))
-        return call.run(rule, x)
+    call.join(over, label)
+    rule = reductions.ReduceScatter(checked_operator(op), checks.integer(axis, "axis"))
+    return call.post(rule, x)
 
 
-def broadcast(x: Any, *, root: int = 0, over: Over = None, label: str | None = None) -> Any:
+@startable
+def broadcast(
+    call: GroupCall, x: Any, *, root: int = 0, over: Over = None, label: str | None = None
+) -> Operation[Any]:
     """Give every member the `x` of the member `root`. The others' `x` is ignored."""
-    with GroupCall("broadcast", over=over, label=label) as call:
-        return call.run(movements.Broadcast(call.group.position(root, "root")), x)
+    group = call.join(over, label)
+    return call.post(movements.Broadcast(group.position(root, "root")), x)
 
 
+@startable
 def scatter(
-    x: Any, *, root: int = 0, axis: int = 0, over: Over = None, label: str | None = None
-) -> Any:
+    call: GroupCall,
+    x: Any,
+    *,
+    root: int = 0,
+    axis: int = 0,
+    over: Over = None,
+    label: str | None = None,
+) -> Operation[Any]:
     """Give each member its shard of the root's `x`, as `np.array_split` cuts it along `axis`."""
-    with GroupCall("scatter", over=over, label=label) as call:
-        rule = movements.Scatter(call.group.position(root, "root"), checks.integer(axis, "axis"))
-        return call.run(rule, x)
+    group = call.join(over, label)
+    rule = movements.Scatter(group.position(root, "root"), checks.integer(axis, "axis"))
+    return call.post(rule, x)
 
 
-def all_gather(x: Any, *, axis: int = 0, over: Over = None, label: str | None = None) -> Any:
+@startable
+def all_gather(
+    call: GroupCall, x: Any, *, axis: int = 0, over: Over = None, label: str | None = None
+) -> Operation[Any]:
     """Give every member the concatenation of all `x`. Lengths may differ; scalars are stacked.
 
     >>> import parallel_device as pdev
@@ -101,20 +137,29 @@ def all_gather(x: Any, *, axis: int = 0, over: Over = None, label: str | None = 
     ...     device.collect(lambda: pdev.all_gather(np.full(pdev.rank(), pdev.rank())))[0]
     array([1, 2, 2])
     """
-    with GroupCall("all_gather", over=over, label=label) as call:
-        return call.run(movements.AllGather(checks.integer(axis, "axis")), x)
+    call.join(over, label)
+    return call.post(movements.AllGather(checks.integer(axis, "axis")), x)
 
 
+@startable
 def gather(
-    x: Any, *, root: int = 0, axis: int = 0, over: Over = None, label: str | None = None
-) -> Any:
+    call: GroupCall,
+    x: Any,
+    *,
+    root: int = 0,
+    axis: int = 0,
+    over: Over = None,
+    label: str | None = None,
+) -> Operation[Any]:
     """As `all_gather`, but only the member `root` gets the result. The others get `None`."""
-    with GroupCall("gather", over=over, label=label) as call:
-        rule = movements.Gather(checks.integer(axis, "axis"), call.group.position(root, "root"))
-        return call.run(rule, x)
+    group = call.join(over, label)
+    rule = movements.Gather(checks.integer(axis, "axis"), group.position(root, "root"))
+    return call.post(rule, x)
 
 
+@startable
 def all_to_all(
+    call: GroupCall,
     x: Any,
     *,
     split_axis: int = 0,
@@ -122,7 +167,7 @@ def all_to_all(
     counts: Sequence[int] | Array | None = None,
     over: Over = None,
     label: str | None = None,
-) -> Any:
+) -> Operation[Any]:
     """Give member i piece i of every member's `x`, joined along `concat_axis`.
 
     `x` is cut along `split_axis` into the lengths `counts`, by default as `np.array_split` does.
@@ -132,19 +177,25 @@ def all_to_all(
     ...     device.collect(pdev.all_to_all, device.split(np.arange(4)))
     [array([0, 2]), array([1, 3])]
     """
-    with GroupCall("all_to_all", over=over, label=label) as call:
-        split = checks.integer(split_axis, "split_axis")
-        offer = call.offer(movements.AllToAll(split, checks.integer(concat_axis, "concat_axis")), x)
-        if counts is not None:
-            offer.own = movements.checked_counts(
-                local(counts), call.group, split, offer.leaves, offer.structure
-            )
-        return call.meet(offer)
+    group = call.join(over, label)
+    split = checks.integer(split_axis, "split_axis")
+    offer = call.offer(movements.AllToAll(split, checks.integer(concat_axis, "concat_axis")), x)
+    if counts is not None:
+        offer.own = movements.checked_counts(
+            local(counts), group, split, offer.leaves, offer.structure
+        )
+    return call.meet(offer)
 
 
+@startable
 def permute(
-    x: Any, pairs: Iterable[tuple[int, int]], *, over: Over = None, label: str | None = None
-) -> Any:
+    call: GroupCall,
+    x: Any,
+    pairs: Iterable[tuple[int, int]],
+    *,
+    over: Over = None,
+    label: str | None = None,
+) -> Operation[Any]:
     """Move `x` along (source, destination) pairs. A member with no source gets zeros like its own.
 
     >>> import parallel_device as pdev
@@ -152,11 +203,14 @@ def permute(
     ...     device.collect(lambda: pdev.permute(10 + pdev.rank(), [(0, 1), (1, 2)]))
     [0, 10, 11]
     """
-    with GroupCall("permute", over=over, label=label) as call:
-        return call.run(movements.Permute(movements.checked_pairs(pairs, call.group)), x)
+    group = call.join(over, label)
+    return call.post(movements.Permute(movements.checked_pairs(pairs, group)), x)
 
 
-def shift(x: Any, offset: int = 1, *, over: Over = None, label: str | None = None) -> Any:
+@startable
+def shift(
+    call: GroupCall, x: Any, offset: int = 1, *, over: Over = None, label: str | None = None
+) -> Operation[Any]:
     """Give each member the `x` of the one `offset` places before it, round the ring.
 
     >>> import parallel_device as pdev
@@ -164,20 +218,24 @@ def shift(x: Any, offset: int = 1, *, over: Over = None, label: str | None = Non
     ...     device.collect(lambda: pdev.shift(pdev.rank()))
     [3, 0, 1, 2]
     """
-    with GroupCall("shift", over=over, label=label) as call:
-        return call.run(movements.Shift(checks.integer(offset, "offset")), x)
+    call.join(over, label)
+    return call.post(movements.Shift(checks.integer(offset, "offset")), x)
 
 
-def barrier(*, over: Over = None, label: str | None = None) -> None:
+@startable
+def barrier(call: GroupCall, *, over: Over = None, label: str | None = None) -> Operation[None]:
     """Wait until every member has arrived."""
-    with GroupCall("barrier", over=over, label=label) as call:
-        call.run(assertions.Barrier(), 0)
+    call.join(over, label)
+    return call.post(assertions.Barrier(), 0)
 
 
-def assert_replicated(x: Any, *, over: Over = None, label: str | None = None) -> None:
+@startable
+def assert_replicated(
+    call: GroupCall, x: Any, *, over: Over = None, label: str | None = None
+) -> Operation[None]:
     """Raise `MismatchError` unless all `x` agree, naming the first element that differs."""
-    with GroupCall("assert_replicated", over=over, label=label) as call:
-        call.run(assertions.AssertReplicated(), x)
+    call.join(over, label)
+    return call.post(assertions.AssertReplicated(), x)
 
 
 def _checked_weight(weight: Any, op: str) -> float:

@@ -5,11 +5,15 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from device_thread import checks
-from device_thread.errors import Cancelled, InvalidArgumentError
+from device_thread.errors import InvalidArgumentError
 from parallel_device.rules.mesh import Over
+from parallel_device.runtime.call import Call, current_member, identified_member
 from parallel_device.runtime.failures import stacks
-from parallel_device.runtime.member import Call, current_member, identified_member
-from parallel_device.runtime.tracing.events import Span
+from parallel_device.runtime.tracing.tracer import UNTRACED, tracer_of
+
+
+class Generators(dict[str | None, "np.random.Generator"]):
+    """A device's generators in this step: its own under `None`, and those of its groups."""
 
 
 def rank(over: Over = None) -> int:
@@ -59,13 +63,13 @@ def rng(*, same_over: Over = None) -> "np.random.Generator":
     mesh = step.topology.mesh
     group = None if same_over is None else mesh.group(member.rank, same_over, "same_over")
     key = None if group is None else group.key
-    if key not in member.generators:
+    generators = member.feature(Generators)
+    if key not in generators:
         stream = (0, member.rank) if group is None else (1, group.fingerprint)
         number = 0 if step.id is None else step.id + 1
         sequence = np.random.SeedSequence(step.config.seed, spawn_key=(*stream, number))
-        member.generators[key] = np.random.Generator(np.random.PCG64(sequence))
-    generator: np.random.Generator = member.generators[key]
-    return generator
+        generators[key] = np.random.Generator(np.random.PCG64(sequence))
+    return generators[key]
 
 
 def check_cancelled() -> None:
@@ -77,21 +81,11 @@ def check_cancelled() -> None:
 def sleep(seconds: float) -> None:
     """Pause this device. Unlike `time.sleep`, it ends at once if the step is stopped."""
     with Call("sleep") as call:
-        member = call.member
-        step = member.step
         seconds = checks.amount(seconds, "seconds", finite=False)
-        call.options["seconds"] = seconds
+        call.options = {"seconds": seconds}
         call.record()
         call.checkpoint()
-        with step.lock:
-            if step.stopped:
-                raise Cancelled
-            step.sleeping.add(member.rank)
-        if not step.pace.park_for(member, seconds):
-            # If the step stopped just now, its wake-up is never used: nobody parks after a stop.
-            with step.lock:
-                step.sleeping.discard(member.rank)
-        member.raise_verdict()
+        call.member.step.wait(call, (), seconds)
 
 
 def work(seconds: float = 0, *, flops: float = 0, bytes: float = 0) -> None:
@@ -100,13 +94,13 @@ def work(seconds: float = 0, *, flops: float = 0, bytes: float = 0) -> None:
         amounts = map(checks.amount, (seconds, flops, bytes), ("seconds", "flops", "bytes"))
         seconds, flops, bytes = amounts
         call.checkpoint()
-        call.member.step.pace.on_work(call.member, seconds, flops, bytes)
+        call.member.step.clock.spend(call.rank, seconds, flops, bytes)
 
 
 def now() -> float:
     """This device's clock in seconds. Only differences mean something."""
     member = current_member("now")
-    return member.step.pace.now(member)
+    return member.step.clock.now(member.rank)
 
 
 def span(name: str) -> AbstractContextManager[None]:
@@ -114,4 +108,5 @@ def span(name: str) -> AbstractContextManager[None]:
     member = current_member("span")
     if not isinstance(name, str):
         raise InvalidArgumentError(f"name must be a string, not {checks.shown(name)}")
-    return Span(member, "span", name, stacks.caller() if member.step.recorders else None)
+    tracer = tracer_of(member.step)
+    return tracer.span(member.rank, "span", name, stacks.caller()) if tracer else UNTRACED

@@ -1,6 +1,7 @@
-"""What every collective does between checking its options and meeting its group."""
+"""What every collective and message call does between checking its options and being posted."""
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 
@@ -9,65 +10,67 @@ from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import trees
 from parallel_device.rules.mesh import Group, Over
 from parallel_device.rules.rule import Offer, Rule
-from parallel_device.runtime.matching import meetings
-from parallel_device.runtime.member import Call
+from parallel_device.runtime.call import Call
+from parallel_device.runtime.matching.matcher import Matcher
+from parallel_device.runtime.operation import Operation
 
 
-class Interceptor(Protocol):
-    """Stands in for both halves of a member's collectives. Differentiation installs one."""
+class Interceptor(ABC):
+    """Stands in for both halves of a device's collectives, while it is among its features."""
 
+    @abstractmethod
     def offer(self, call: "GroupCall", rule: Rule, x: Any, in_place: bool) -> Offer:
         """As `GroupCall.offer`. The leaves need only have a shape and take an index."""
 
-    def meet(self, call: "GroupCall", offer: Offer) -> Any:
+    @abstractmethod
+    def meet(self, call: "GroupCall", offer: Offer) -> Operation[Any]:
         """As `GroupCall.meet`."""
 
 
 class GroupCall(Call):
-    """A call that involves the group `over`: a collective, or a message call."""
+    """A call that involves a group: a collective, or a message call. It begins with `join`."""
 
-    __slots__ = ("group",)
+    group: Group
+    matcher: Matcher
 
-    def __enter__(self) -> "GroupCall":
-        member = self.member
-        self.record()
-        try:
-            if member.alone is not None:
-                raise member.alone_error(self.name)
-            over: Over = self.options["over"]
-            self.group: Group = member.step.topology.mesh.group(member.rank, over)
-        except BaseException as error:
-            self.__exit__(type(error), error, None)
-            raise
-        return self
+    def join(self, over: Over, label: str | None = None, *, recorded: bool = True) -> Group:
+        """Find the group that `over` means. Polls are not `recorded`: there are too many."""
+        member, step = self.member, self.member.step
+        self.over, self.label = over, label
+        if recorded:
+            self.record()
+        if member.restriction is not None:
+            raise member.restriction.refusal(self.name)
+        self.matcher = step.matcher or step.open_matcher()
+        self.group = step.topology.mesh.group(member.rank, over)
+        return self.group
 
     def offer(self, rule: Rule, x: Any, in_place: bool = False, plain: bool = False) -> Offer:
         """This member's side of the collective. `in_place` says that it will get an `out`.
 
         Here and in `meet`, `plain` goes past the member's interceptor.
         """
-        interceptor: Interceptor | None = self.member.interceptor
+        interceptor: Interceptor | None = self.member.features.get(Interceptor)
         if interceptor is not None and not plain:
             return interceptor.offer(self, rule, x, in_place)
-        self.rule = rule
-        label = self.options["label"]
+        self.rule, label = rule, self.label
         if label is not None and type(label) is not str:
             raise InvalidArgumentError(f"label must be a string, not {checks.shown(label)}")
         giver = rule.giver()
-        if giver is not None and self.group.ranks[giver] != self.member.rank:
+        if giver is not None and self.group.ranks[giver] != self.rank:
             x = ()
         elif type(x) is np.ndarray and not x.dtype.hasobject:
             return Offer(rule, label, [x], None)
         return Offer(rule, label, *trees.flatten_data(x, "x"))
 
-    def meet(self, offer: Offer, plain: bool = False) -> Any:
-        """Wait for the group, and return this member's result."""
-        interceptor: Interceptor | None = self.member.interceptor
+    def meet(self, offer: Offer, plain: bool = False) -> Operation[Any]:
+        """Post the offer."""
+        interceptor: Interceptor | None = self.member.features.get(Interceptor)
         if interceptor is not None and not plain:
             return interceptor.meet(self, offer)
         self.checkpoint(offer.leaves)
-        return meetings.meet(self, self.group, offer)
+        return self.matcher.meet(self, self.group, offer)
 
-    def run(self, rule: Rule, x: Any) -> Any:
+    def post(self, rule: Rule, x: Any) -> Operation[Any]:
         """`offer` and `meet` in one."""
         return self.meet(self.offer(rule, x))

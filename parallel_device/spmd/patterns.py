@@ -1,19 +1,24 @@
 """Collectives for two common patterns: stencils, and mixtures of experts."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from device_thread import checks
 from device_thread.errors import FailedPreconditionError, InvalidArgumentError
 from parallel_device.rules import arrays, neighbours, trees
-from parallel_device.rules.leaves import local
+from parallel_device.rules.leaves import Array, local
 from parallel_device.rules.mesh import Over
+from parallel_device.runtime.operation import Operation
 from parallel_device.spmd.group_call import GroupCall
+from parallel_device.spmd.operations import startable
 
 
+@startable
 def halo(
+    call: GroupCall,
     x: Any,
     width: int = 1,
     *,
@@ -21,7 +26,7 @@ def halo(
     periodic: bool = False,
     over: Over = None,
     label: str | None = None,
-) -> Any:
+) -> Operation[Any]:
     """Attach to this member's shard the `width` rows on either side of it in the whole array.
 
     They come from further away where a neighbour is thin or empty. Past the ends of the whole
@@ -32,18 +37,17 @@ def halo(
     ...     device.collect(pdev.halo, device.split(np.array([1, 2, 3, 4])))
     [array([0, 1, 2, 3]), array([2, 3, 4, 0])]
     """
-    with GroupCall("halo", over=over, label=label) as call:
-        if not isinstance(periodic, bool | np.bool_):
-            raise InvalidArgumentError(
-                f"periodic must be True or False, not {checks.shown(periodic)}"
-            )
-        width = checks.integer(width, "width", least=0)
-        return call.run(neighbours.Halo(width, checks.integer(axis, "axis"), bool(periodic)), x)
+    call.join(over, label)
+    if not isinstance(periodic, bool | np.bool_):
+        raise InvalidArgumentError(f"periodic must be True or False, not {checks.shown(periodic)}")
+    width = checks.integer(width, "width", least=0)
+    return call.post(neighbours.Halo(width, checks.integer(axis, "axis"), bool(periodic)), x)
 
 
+@startable
 def route(
-    x: Any, to: Any, *, over: Over = None, label: str | None = None
-) -> tuple[Any, Callable[[Any], Any]]:
+    call: GroupCall, x: Any, to: Any, *, over: Over = None, label: str | None = None
+) -> Operation[tuple[Any, Callable[[Any], Any]]]:
     """Send row i of `x` to the member `to[i]`, and return `(rows, back)`.
 
     `rows` are those sent here, by sender and then in their order. `back(y)`, a collective too,
@@ -57,33 +61,55 @@ def route(
     ...     device.collect(negate_the_odd, device.split(np.arange(6)))
     [array([ 0, -1,  2]), array([-3,  4, -5])]
     """
-    with GroupCall("route", over=over, label=label) as call:
-        destinations = neighbours.checked_destinations(local(to), call.group)
-        order = np.argsort(destinations, kind="stable")
-        offer = call.offer(neighbours.Route(0, 0), x)
-        neighbours.require_rows(offer.leaves, offer.structure, len(order), "`to` has that many")
-        offer.leaves = [leaf[order] for leaf in offer.leaves]
-        offer.own = np.bincount(destinations, minlength=call.group.size).tolist()
-        rows = call.meet(offer)
-    member, received = call.member, offer.reply
-    number = member.routes[call.group.key] = member.routes.get(call.group.key, 0) + 1
+    group = call.join(over, label)
+    destinations = neighbours.checked_destinations(local(to), group)
+    order = np.argsort(destinations, kind="stable")
+    offer = call.offer(neighbours.Route(0, 0), x)
+    neighbours.require_rows(offer.leaves, offer.structure, len(order), "`to` has that many")
+    offer.leaves = [leaf[order] for leaf in offer.leaves]
+    offer.own = np.bincount(destinations, minlength=group.size).tolist()
+    made = call.member.feature(_RoutesMade)
+    number = made[group.key] = made.get(group.key, 0) + 1
 
-    def back(x: Any) -> Any:
-        with GroupCall("route's back", over=over, label=label) as call:
-            if call.member is not member:
-                raise FailedPreconditionError(
-                    "route's back works only on the device and in the step that called route"
-                )
-            offer = call.offer(neighbours.RouteBack(0, 0, number), x)
-            neighbours.require_rows(
-                offer.leaves, offer.structure, sum(received), "route gave that many"
-            )
-            offer.own = received
-            leaves, structure = trees.flatten(call.meet(offer))
-        undo = np.argsort(order)
+    def with_back(rows: Any) -> tuple[Any, Callable[[Any], Any]]:
+        return rows, partial(_back, _Route(call, number, order, offer.reply))
+
+    return call.meet(offer).then(with_back)
+
+
+class _RoutesMade(dict[str, int]):
+    """How many routes a device has made in this step, in each of its groups."""
+
+
+class _Route(NamedTuple):
+    """What the way back must know of a route."""
+
+    call: GroupCall
+    number: int
+    order: Array  # of this member's rows, as they were sent
+    received: list[int]  # how many rows came from each member
+
+
+def _post_back(call: GroupCall, route: _Route, x: Any) -> Operation[Any]:
+    call.join(route.call.over, route.call.label)
+    if call.member is not route.call.member:
+        raise FailedPreconditionError(
+            "route's back works only on the device and in the step that called route"
+        )
+    offer = call.offer(neighbours.RouteBack(0, 0, route.number), x)
+    rows = sum(route.received)
+    neighbours.require_rows(offer.leaves, offer.structure, rows, "route gave that many")
+    offer.own = route.received
+
+    def in_first_order(result: Any) -> Any:
+        leaves, structure = trees.flatten(result)
+        undo = np.argsort(route.order)
         return trees.unflatten(structure, [_frozen(leaf[undo]) for leaf in leaves])
 
-    return rows, back
+    return call.meet(offer).then(in_first_order)
+
+
+_back = startable(_post_back, "route's back")
 
 
 def _frozen(leaf: Any) -> Any:

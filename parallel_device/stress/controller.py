@@ -7,7 +7,6 @@ from collections import Counter
 from typing import NamedTuple
 
 from parallel_device.runtime.failures.stacks import Site
-from parallel_device.runtime.member import Call
 from parallel_device.simulation.scheduler import Scheduler
 from parallel_device.stress.strategies import Strategy
 from parallel_device.stress.trial import HOST, Moment
@@ -52,6 +51,7 @@ class Controller(Scheduler):
         self._ready: list[int] = []  # in order
         self._since: dict[int, int] = {}  # when each became ready, oldest first
         self._current = HOST
+        self._is_polling = False  # the current device, so the one that has waited longest is next
         self._points: Counter[int] = Counter()
         self._repeats: dict[int, int] = {}
         self._places: dict[int, Place] = {}
@@ -90,15 +90,15 @@ class Controller(Scheduler):
         if len(ready) > 1:
             self.choices += 1
             chosen, since = next(iter(self._since.items()))
-            if self.choices - since <= _PATIENCE:
+            if self.choices - since <= _PATIENCE and not self._is_polling:
                 chosen = self._choose(Moment(current, self._points[current], repeat))
         ready.remove(chosen)
         del self._since[chosen]
-        self._current = chosen
+        self._current, self._is_polling = chosen, False
         return chosen
 
-    def preempts(self, call: Call) -> bool:
-        return call.rule is None  # a collective gives up the turn anyway
+    def defer(self, rank: int) -> None:
+        self._is_polling = True
 
     def _choose(self, moment: Moment) -> int:
         # The plain schedule stays with a device while it can, and then goes round the ranks.

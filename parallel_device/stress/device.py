@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from device_thread.errors import Cancelled, DeadlineExceededError
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.failures import stacks
-from parallel_device.runtime.matching.meetings import Meeting
-from parallel_device.runtime.member import Call, Member, this_thread
-from parallel_device.runtime.step import Step
+from parallel_device.runtime.failures.records import CallRecord
+from parallel_device.runtime.operation import Operation
+from parallel_device.runtime.step import Step, this_thread
 from parallel_device.simulation.backend import SimulatedBackend
 from parallel_device.simulation.faults import Faults, InjectedFault
+from parallel_device.simulation.seats import Seat
 from parallel_device.simulation.simulator import Simulator
-from parallel_device.simulation.turns import Seat
-from parallel_device.simulation.virtual_time import VirtualTime, World
+from parallel_device.simulation.virtual_time import VirtualTime
+from parallel_device.simulation.world import World
 from parallel_device.stress.controller import Controller
 from parallel_device.stress.lines import LineSwitcher
 from parallel_device.stress.trial import Injection, Trial
@@ -60,18 +61,18 @@ class StressDevice(Simulator):
 class _Backend(SimulatedBackend):
     seen: Observations
 
-    def _make_pace(self, step: Step) -> VirtualTime:
-        return _Pace(self._world, step, self.seen)
+    def _make_clock(self, step: Step) -> VirtualTime:
+        return _Clock(self._world, step, self.seen)
 
 
-class _Pace(VirtualTime):
+class _Clock(VirtualTime):
     def __init__(self, world: World, step: Step, seen: Observations) -> None:
         super().__init__(world, step)
         self._seen = seen
         self._calls = [0] * len(step.members)
         self._lines = LineSwitcher(seen.home, self._between_lines) if seen.trial.lines else None
         if not seen.trial.buffered:
-            self.buffer_messages = 0
+            self.transfers.buffer_messages = 0
         seen.calls.append(self._calls)
         seen.controller.begin_step()
         seen.step = step
@@ -91,9 +92,9 @@ class _Pace(VirtualTime):
         super().close()
         self._lines = self._seen.step = None  # both lead back here
 
-    def on_checkpoint(self, call: Call, leaves: list[Any] | None) -> None:
-        seen, rank = self._seen, call.member.rank
-        self._reach(call.member, call.name, call.site)
+    def on_checkpoint(self, call: CallRecord, leaves: list[Any] | None) -> None:
+        seen, rank = self._seen, call.rank
+        self._reach(rank, call.name, call.site)
         seen.sent = seen.sent or call.name == "send"
         number = self._calls[rank]
         self._calls[rank] += 1
@@ -102,23 +103,28 @@ class _Pace(VirtualTime):
             raise InjectedFault(f"injected into {seen.injected}")
         super().on_checkpoint(call, leaves)
 
-    def dismiss(self, meeting: Meeting, by: Member) -> None:
-        first = meeting.calls[0]
-        if not meeting.failed and first.options["label"] is None:
-            lines = frozenset(call.site for call in meeting.calls)
+    def on_call_end(self, call: CallRecord, error: BaseException | None) -> None:
+        # Replay tokens count on a choice here, after every blocking receive.
+        if call.name == "recv" and not call.started and error is None:
+            self._pass_time(self._seats[call.rank], 0)
+
+    def on_complete(self, operations: Sequence[Operation[Any]]) -> None:
+        calls = [each.call for each in operations if each.call.rule and not each.error]
+        if calls and calls[0].label is None:
+            lines = frozenset(call.site for call in calls)
             if len({site and (site[0].co_filename, site[1]) for site in lines}) > 1:
-                self._seen.crossed[first.name, lines] = None
-        super().dismiss(meeting, by)
+                self._seen.crossed[calls[0].name, lines] = None
+        super().on_complete(operations)
 
     def _between_lines(self, site: stacks.Site) -> None:
         member = this_thread.member
         if member is not None and not member.step.stopped:
-            self._reach(member, "", site)
+            self._reach(member.rank, "", site)
             self._pass_time(self._seats[member.rank], 0)
 
-    def _reach(self, member: Member, name: str, site: stacks.Site | None) -> None:
-        seen, step = self._seen, member.step
-        seen.controller.reach(member.rank, (name, site), unwinding=step.stopped)
+    def _reach(self, rank: int, name: str, site: stacks.Site | None) -> None:
+        seen, step = self._seen, self._step
+        seen.controller.reach(rank, (name, site), unwinding=step.stopped)
         if seen.hang is None and seen.controller.shape.points > seen.max_switches:
             seen.hang = f"passed max_switches={seen.max_switches:,}"
         if seen.hang is not None and not step.stopped:

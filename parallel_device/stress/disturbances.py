@@ -18,9 +18,9 @@ from device_thread.errors import (
 from parallel_device import ParallelDevice, all_reduce
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.failures import stacks
-from parallel_device.runtime.member import Call, Member
-from parallel_device.runtime.pace import Pace
-from parallel_device.runtime.step import Step
+from parallel_device.runtime.failures.records import CallRecord
+from parallel_device.runtime.observer import Observer
+from parallel_device.runtime.step import Step, this_thread
 from parallel_device.runtime.threads import ThreadBackend
 from parallel_device.stress.trial import Layout
 
@@ -30,12 +30,12 @@ _DELAYS_A_RUN = 20  # on average, so that a long program is not slowed without b
 _MAX_DELAY = 0.001
 
 
-class Disturbance(Pace):
+class Disturbance(Observer):
     """Delays devices at random, and may stop the step at one of a calm run's `points`."""
 
     def __init__(self, kind: str, points: int, seed: int) -> None:
         self.kind = kind
-        self.points = itertools.count()  # devices share it and `_random`; each use is one step
+        self.points = itertools.count()  # devices share it and `_random`; each use is atomic
         self.injected: type[Exception] | None = None  # set by the one device that draws the target
         self._random = random.Random(seed)
         self._chance = min(0.5, _DELAYS_A_RUN / points) if points else 0
@@ -47,45 +47,47 @@ class Disturbance(Pace):
         kinds = (self.injected, CancelledError) if self.injected else ()
         return any(isinstance(each, kinds) for each in stacks.chain(error))
 
-    def on_checkpoint(self, call: Call, leaves: list[Any] | None) -> None:
-        self._disturb(call.member.step)
+    def on_checkpoint(self, call: CallRecord, leaves: list[Any] | None) -> None:
+        self._disturb()
 
-    def on_return(self, member: Member) -> None:
-        self._disturb(member.step)
+    def on_return(self, rank: int, error: BaseException | None) -> None:
+        self._disturb()
 
-    def _disturb(self, step: Step) -> None:
+    def _disturb(self) -> None:
+        assert this_thread.member is not None
+        step = this_thread.member.step
         if self._random.random() < self._chance:
             time.sleep(self._random.random() * _MAX_DELAY)
         if next(self.points) != self._target:
             return
         if self.kind == CANCEL:
             self.injected = CancelledError
-            step.cancellation.start_cancel()
+            step.stop()
         elif self.kind == TIMEOUT:
             self.injected = DeadlineExceededError
             step.expire(f"{step.title} was given a timeout by the soak")
 
 
 class _Backend(ThreadBackend):
-    pace: Pace
+    observer: Observer
 
     def launch(self, step: Step) -> None:
-        step.pace = self.pace
+        step.observers += (self.observer,)
         super().launch(step)
 
 
 class DisturbedDevice(ParallelDevice):
     """Real threads, with a disturbance in every step."""
 
-    def __init__(self, layout: Layout, pace: Pace) -> None:
-        self._pace = pace
+    def __init__(self, layout: Layout, observer: Observer) -> None:
+        self._observer = observer
         super().__init__(layout if isinstance(layout, int) else dict(layout), seed=0)
 
     def _open_backend(
         self, blas_threads: int | None, initializer: Callable[[], object] | None
     ) -> Backend:
         backend = _Backend(self._topology, blas_threads, initializer)
-        backend.pace = self._pace
+        backend.observer = self._observer
         return backend
 
 

@@ -13,6 +13,7 @@ from device_thread import DeviceThread
 from device_thread.errors import Cancelled, DeadlineExceededError
 from parallel_device.runtime import blas
 from parallel_device.runtime.failures import outcomes, stacks
+from parallel_device.simulation.virtual_time import VirtualTime
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Controller, Shape
 from parallel_device.stress.device import Observations, StressDevice
@@ -94,9 +95,9 @@ class Runner:
         seen.hang = "was stopped"
         step = seen.step
         threads = dict(zip(["the host"], idents, strict=False))  # none, if it has not begun
-        turns = getattr(step and step.pace, "turns", None)
-        if step is not None and turns is not None and (seat := turns.holder) is not None:
-            threads[step.topology.labels[seat.member.rank]] = seat.member.thread_id
+        clock = step and step.clock
+        if step and isinstance(clock, VirtualTime) and (seat := clock.turns.holder) is not None:
+            threads[step.topology.labels[seat.rank]] = seat.member.thread_id or 0
         for note in stacks.by_thread_name(threads):
             outcomes.add_note(why, note)
         if step is not None:

@@ -156,9 +156,11 @@ def tracing(device, folder):
     yield versus("A barrier with tracing off", times, "traced")
 
     def checks():
-        """All that a barrier does for tracing when it is off: three tests of an attribute."""
-        step = pdev.runtime.member.this_thread.member.step
-        tests = timed(lambda: step.recorders or step.recorders or step.recorders, 100_000)
+        """All that a barrier does for tracing when it is off: four looks at no observers."""
+        step = pdev.runtime.step.this_thread.member.step
+        tests = timed(
+            lambda: step.observers or step.observers or step.observers or step.observers, 100_000
+        )
         return tests()
 
     share = min(device.collect(checks)) / statistics.median(times["ours"])

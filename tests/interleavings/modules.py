@@ -8,7 +8,7 @@ import sys
 import parallel_device  # noqa: F401 (it loads all that a step on real threads runs)
 
 # A module in which threads meet has a lock, a queue or a gate, or else parks and wakes devices.
-_MEETING = re.compile(r"\b(?:R?Lock|SimpleQueue|Gate|step\.lock)\b")
+_MEETING = re.compile(r"\b(?:R?Lock|SimpleQueue|Gate|step\.(?:_lock|complete|wait))\b")
 
 
 @functools.cache

@@ -19,8 +19,9 @@ from device_thread.handshake import Handshake
 from parallel_device.host.steps import starting
 from parallel_device.rules import arrays
 from parallel_device.rules.folding import Fold
-from parallel_device.runtime.member import this_thread
-from parallel_device.runtime.pace import Pace
+from parallel_device.runtime.clock import Clock
+from parallel_device.runtime.matching.transport import Transport
+from parallel_device.runtime.step import this_thread
 from tests.interleavings import schedule
 from tests.interleavings.explorer import FoundError, attempt, together
 from tests.interleavings.primitives import point
@@ -134,7 +135,7 @@ def test_a_start_waits_for_the_join_of_a_sibling(search, between, locks, outcome
 
 
 @pytest.fixture
-def crew(monkeypatch):
+def workers(monkeypatch):
     """Lets two members share a large reduction, and lists the rank that does each slice."""
     real_into, ranks = Fold.into, []
 
@@ -144,7 +145,7 @@ def crew(monkeypatch):
         real_into(*args)
 
     monkeypatch.setattr(Fold, "into", into)
-    monkeypatch.setattr(Pace, "crew_size", 2)
+    monkeypatch.setattr(Transport, "workers", 2)
     return ranks
 
 
@@ -157,19 +158,19 @@ def large_total():
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_nobody_leaves_before_the_crew_has_finished(search, crew, count):
+def test_nobody_leaves_before_the_workers_have_finished(search, workers, count):
     def scenario():
-        crew.clear()
+        workers.clear()
         with devices(count) as device:
             # A wake-up too many would show in a later meeting.
             totals = device.collect(lambda: (large_total(), total(), total()))
             assert totals == [(None, int("1" * count), int("1" * count))] * count
-            return len(set(crew))
+            return len(set(workers))
 
     assert search(scenario, lines=1, strict=count > 2) == {1, 2}
 
 
-def test_a_failure_in_the_crew_reaches_the_host(search, crew, monkeypatch):
+def test_a_failure_of_a_worker_reaches_the_host(search, workers, monkeypatch):
     real_into = Fold.into
 
     def into(fold, out, *args):
@@ -185,7 +186,7 @@ def test_a_failure_in_the_crew_reaches_the_host(search, crew, monkeypatch):
     assert search(scenario, locks=1) == {2, MemoryError}
 
 
-def test_a_crew_races_with_a_cancellation(search, crew):
+def test_shared_work_races_with_a_cancellation(search, workers):
     outcomes = search(lambda: cancelled_meanwhile(large_total), lines=1, strict=True)
     assert outcomes == {(None, None), CancelledError}
 
@@ -201,7 +202,7 @@ def test_messages_arrive_in_order(search, monkeypatch, room):
         with devices(2) as device:
             assert device.collect(talk)[1] == ("a", "b")
 
-    monkeypatch.setattr(Pace, "buffer_messages", room)
+    monkeypatch.setattr(Transport, "buffer_messages", room)
     search(scenario, lines=1)
 
 
@@ -215,11 +216,12 @@ def test_two_hosts_take_turns(search):
 
 
 def test_a_planted_lost_wake_up_is_found(search, monkeypatch):
-    def park(self, member):
-        member.gate.wait(0)  # clears what it takes for a stale wake-up
-        member.gate.park()
+    def park(self, wait, seconds):
+        wait.gate.wait(0)  # clears what it takes for a stale wake-up
+        wait.gate.park()
+        return True
 
-    monkeypatch.setattr(Pace, "park", park)
+    monkeypatch.setattr(Clock, "park", park)
     with pytest.raises(FoundError) as found:
         search(two_meetings_in_a_row, locks=2)
     assert isinstance(found.value.__cause__, schedule.DeadlockError)

@@ -12,7 +12,7 @@ from parallel_device import ParallelDevice
 from parallel_device.mpi import MpiDevice
 from parallel_device.mpi.host import backend
 from parallel_device.mpi.host.job import Job
-from parallel_device.mpi.host.proxy import HostPace
+from parallel_device.mpi.host.transport import MpiTransport
 
 _idle = []
 
@@ -47,7 +47,7 @@ class RecycledMpiDevice(MpiDevice):
 
 
 def lower_message_limit(monkeypatch):
-    monkeypatch.setattr(HostPace, "buffer_messages", 200)
+    monkeypatch.setattr(MpiTransport, "buffer_messages", 200)
     return 200
 
 

@@ -16,7 +16,8 @@ import parallel_device as pdev
 from parallel_device.mpi import MpiDevice
 from parallel_device.mpi.host import proxy
 from parallel_device.mpi.wire.channel import Channel
-from parallel_device.mpi.worker import execution, transfers
+from parallel_device.mpi.wire.pieces import Piece
+from parallel_device.mpi.worker import relay, transfers
 from tests.mpi.ranks import assert_gone, footprint
 
 LARGE = 10_000  # elements, which go through MPI
@@ -92,15 +93,15 @@ def test_a_sender_that_fails_in_the_background_is_named(device):
 
 
 def test_an_exception_that_is_thrown_into_the_wait_for_the_agreement_counts(device):
-    def say_and_be_interrupted(self, kind, *content, say=execution.Execution._say):
-        say(self, kind, *content)
+    def send_and_be_interrupted(self, kind, *content, send=Channel.send):
+        send(self, kind, *content)
         if kind == "meet":
             thread = ctypes.c_ulong(threading.get_ident())
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimeoutError))
 
     def step():
         if pdev.rank() == 1:
-            execution.Execution._say = say_and_be_interrupted
+            Channel.send = send_and_be_interrupted
         pdev.all_reduce(np.ones(LARGE))
 
     with pytest.raises(TimeoutError) as caught:
@@ -124,7 +125,7 @@ def test_a_signal_to_a_worker_in_a_transfer_loses_it(device):
 
 def test_a_host_that_cannot_pass_the_agreement_on_ends_the_job(device, monkeypatch):
     def pack(value, *args, real=proxy.pack, **options):
-        if type(value) is proxy.pieces.Piece and pdev.rank() == 1:
+        if type(value) is Piece and pdev.rank() == 1:
             raise MemoryError
         return real(value, *args, **options)
 
@@ -157,11 +158,11 @@ def test_an_abandoned_receiver_is_not_left_waiting_for_a_message_that_is_gone(
 
 def test_an_error_with_no_transfer_agreed_leaves_the_job_alone():
     def step():
-        execution.unpack, real = lambda _: 1 / 0, execution.unpack
+        relay.unpack, real = lambda _: 1 / 0, relay.unpack
         try:
             pdev.all_reduce(1)
         finally:
-            execution.unpack = real
+            relay.unpack = real
 
     with MpiDevice(2) as device:
         with pytest.raises(ZeroDivisionError):

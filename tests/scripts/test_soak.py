@@ -12,6 +12,7 @@ SCRIPTS = Path(__file__).parents[2] / "scripts"
 PROGRAM = """
 import runpy, threading
 import parallel_device as pdev
+from parallel_device.runtime import state
 from parallel_device.runtime.failures import outcomes
 
 def wrap(owner, name, wrapper):
@@ -40,7 +41,7 @@ SABOTAGE = {
         "unexplained error: got DeadlineExceededError",
     ),
     "a failed step that commits": (
-        "wrap(outcomes, 'failure', lambda real, step: step.backend.commit(step) or real())",
+        "wrap(outcomes, 'failure', lambda real, step: state.commit(step.members) or real())",
         "wrong variable",
     ),
     "threads that outlive their device": (

@@ -223,8 +223,9 @@ def test_a_step_leaves_no_cycle_that_holds_data(no_collector, timeout):
 
     def run():
         x = pdev.all_reduce(np.ones(4))
+        seen.append(weakref.ref(x))
         pdev.send(x, 1 - pdev.rank())
-        seen.extend(map(weakref.ref, (x, pdev.recv())))
+        seen.append(weakref.ref(pdev.recv()))
 
     with Simulator(2, cluster=Cluster(latency=0.2, bandwidth=1e9)) as device:
         with contextlib.suppress(pdev.DeadlineExceededError):

@@ -18,7 +18,7 @@ from parallel_device.host.core import Core
 from parallel_device.rules import arrays
 from parallel_device.rules.leaves import Array, UnfitLeafError
 from parallel_device.rules.mesh import Mesh
-from parallel_device.runtime.member import identified_member
+from parallel_device.runtime.call import identified_member
 
 # What the devices in this process have read, by load, leaf and first rank, so that replicas share
 # memory. Unguarded: one device writes each key, and the others look only in the next step.

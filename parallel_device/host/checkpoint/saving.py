@@ -21,7 +21,7 @@ from parallel_device.host.tensors.tensor import ParallelTensor, localized
 from parallel_device.host.tensors.variable import Variable
 from parallel_device.rules import trees
 from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf
-from parallel_device.runtime.member import identified_member
+from parallel_device.runtime.call import identified_member
 
 _PROCESS = os.urandom(16)  # with the pid, tells address spaces apart, across hosts too
 

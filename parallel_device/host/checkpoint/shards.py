@@ -21,7 +21,8 @@ from device_thread import checks
 from device_thread.errors import DataLossError
 from parallel_device.host.checkpoint.layout import Box, Shape, shape_of, whole
 from parallel_device.rules.leaves import Array, UnfitLeafError
-from parallel_device.runtime.member import Call, this_thread
+from parallel_device.runtime.call import Call
+from parallel_device.runtime.step import this_thread
 
 BLOCK_BYTES = 1 << 20
 _SAMPLED_ELEMENTS = 64

@@ -15,9 +15,10 @@ from parallel_device.host.progress import progress_bar
 from parallel_device.host.tensors.tensor import ParallelTensor, localized
 from parallel_device.rules import trees
 from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe, read_only
+from parallel_device.runtime.call import Call, current_member
 from parallel_device.runtime.failures import outcomes
-from parallel_device.runtime.member import Call, current_member
-from parallel_device.runtime.tracing.events import Span
+from parallel_device.runtime.step import Restriction
+from parallel_device.runtime.tracing.tracer import UNTRACED, tracer_of
 
 CHUNK_BYTES = 1 << 20
 """Of the widest input. Larger chunks leave the cache, and smaller ones fight for the GIL."""
@@ -81,12 +82,13 @@ def run(
 
     def work_through() -> None:
         member = current_member(call)
-        member.alone, member.anonymous = f"a chunk of {call}", True
-        for index in feed.indices(member):
+        member.restriction = Restriction(f"a chunk of {call}", any_device=True)
+        tracer = tracer_of(member.step)
+        for index in feed.indices(member, call):
             rows = chunks.bounds(index)
             with Call(call) as point:
                 point.checkpoint()
-            with Span(member, "chunk", str(rows)):
+            with tracer.span(member.rank, "chunk", str(rows)) if tracer else UNTRACED:
                 chunk = Chunk.of(rows, compute(rows), copy=results.in_order)
                 if member.abandoned:  # the caller has `out` back
                     raise Cancelled

@@ -28,7 +28,7 @@ from parallel_device.rules.leaves import (
 )
 from parallel_device.rules.trees import Structure
 from parallel_device.runtime.failures import stacks
-from parallel_device.runtime.member import Task
+from parallel_device.runtime.step import Task
 
 Placement: TypeAlias = Literal["silent", "warn", "explicit", "silent_for_int32"]
 

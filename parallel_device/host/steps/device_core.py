@@ -13,8 +13,8 @@ from parallel_device.host.steps.arguments import Arguments, Placement
 from parallel_device.host.steps.request import Request
 from parallel_device.host.steps.runner import Runner
 from parallel_device.host.tensors import packing
-from parallel_device.runtime.member import this_thread
-from parallel_device.runtime.step import Step
+from parallel_device.runtime.step import Step, this_thread
+from parallel_device.runtime.tracing import tracer
 from parallel_device.runtime.tracing.events import Recorder
 
 
@@ -23,7 +23,7 @@ class DeviceCore(Core):
 
     def __init__(self, owner: object, runner: Runner, placement: Placement) -> None:
         self.topology = runner.config.topology
-        self.storage = runner.config.backend
+        self.storage = runner.backend
         self.owner = weakref.ref(owner)
         self.recorders: list[Recorder] = []  # of the open traces; each use of it is atomic
         self._runner = runner
@@ -33,14 +33,12 @@ class DeviceCore(Core):
         self, call: str, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         __tracebackhide__ = True
-        request = self.request(call, fn, args, kwargs)
-        request.numbered, request.step.name = False, call
-        return self._runner.run(request)
+        return self._runner.run(self.request(call, fn, args, kwargs, internal=True))
 
     def collect(self, call: str, fn: Callable[..., Any], *args: Any) -> list[Any]:
         __tracebackhide__ = True
-        request = self.request("collect", fn, args, None)
-        request.call, request.numbered, request.step.name = call, False, call
+        request = self.request(call, fn, args, None, internal=True)
+        request.wrap, request.step.keeps_results = list, False
         results: list[Any] = self._runner.run(request)
         return results
 
@@ -54,8 +52,13 @@ class DeviceCore(Core):
         cancellation: CancellationManager | None = None,
         step_id: int | None = None,
         misplaced: Collection[str] = (),
+        *,
+        internal: bool = False,
     ) -> Request:
-        """Check the caller and the arguments of `call`, and make its step."""
+        """Check the caller and the arguments of `call`, and make its step.
+
+        An `internal` step is the library's own: it takes no id, and traces name it after `call`.
+        """
         if misplaced:
             name = next(iter(misplaced))
             raise TypeError(
@@ -73,7 +76,10 @@ class DeviceCore(Core):
         step = Step(self._runner.config, seconds, cancellation, this_thread.member)
         step.id, step.keeps_results = step_id, call != "collect"
         if self.recorders:
-            step.recorders = tuple(self.recorders)
-            step.name = str(getattr(getattr(fn, "func", fn), "__name__", call))
+            name = call if internal else getattr(getattr(fn, "func", fn), "__name__", call)
+            tracer.trace(step, self.recorders, str(name))
         wrap = list if call == "collect" else partial(packing.pack_results, self)
-        return Request(step, call, self.owner(), arguments.tasks, wrap, numbered=step_id is None)
+        numbered = step_id is None and not internal
+        return Request(
+            step, self._runner.backend, call, self.owner(), arguments.tasks, wrap, numbered
+        )

@@ -165,7 +165,7 @@ class StepFuture(Future[Any], PerDevice):
             return cancelled_error(self.step.title, type(error).__name__)
         # A cancellation that was passed down is a symptom of what the outer step reports.
         outer = self.step.enclosing
-        passed_down = outer is not None and outer.step.cancellation.is_cancelled
+        passed_down = outer is not None and outer.step.must_unwind
         if not (passed_down and isinstance(error, CancelledError)):
             self._submissions.record(error, self)
         return error

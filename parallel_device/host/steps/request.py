@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.failures import outcomes
-from parallel_device.runtime.member import Task
-from parallel_device.runtime.step import Step
+from parallel_device.runtime.step import Step, Task
 
 
 @dataclass(slots=True, eq=False)
@@ -14,6 +14,7 @@ class Request:
     """One step with its place in the sequence. It belongs to the thread that performs it."""
 
     step: Step
+    backend: Backend
     call: str  # the host's call, for messages
     owner: object  # the device, which must not end its threads while a step is pending
     tasks: Callable[[], Sequence[Task]]  # called once it is first in the sequence
@@ -29,7 +30,7 @@ class Request:
         try:
             if not step.stopped:
                 step.assign(self.tasks())
-                _drive(step)
+                _drive(step, self.backend)
             if step.stopped:
                 self.stopped = True
                 # No variable may hold the error, since its traceback holds this frame.
@@ -39,17 +40,16 @@ class Request:
             except Exception as error:
                 outcomes.attach(error, step)
                 raise
-            step.backend.commit(step)
+            self.backend.commit(step)
             succeeded = True
             return result
         finally:
             if not succeeded:  # it may have failed only after its last device had returned
-                step.cancellation.start_cancel()
+                step.discard()
             step.dispose()
 
 
-def _drive(step: Step) -> None:
-    backend = step.backend
+def _drive(step: Step, backend: Backend) -> None:
     try:
         backend.launch(step)
         backend.wait(step)

@@ -25,15 +25,16 @@ from parallel_device.host.steps.futures import InheritedFailureError, StepFuture
 from parallel_device.host.steps.request import Request
 from parallel_device.host.steps.sequence import StepSequence, closed_error
 from parallel_device.host.steps.submissions import Submissions
-from parallel_device.runtime.member import this_thread
-from parallel_device.runtime.step import StepConfig
+from parallel_device.runtime.backend import Backend
+from parallel_device.runtime.step import StepConfig, this_thread
 
 
 class Runner:
     """The moving parts of one `ParallelDevice`. It holds no reference to it."""
 
-    def __init__(self, config: StepConfig, in_flight_limit: int) -> None:
+    def __init__(self, config: StepConfig, backend: Backend, in_flight_limit: int) -> None:
         self.config = config
+        self.backend = backend
         self.sequence = StepSequence()
         self.submissions = Submissions(in_flight_limit)
         self._handshake: Handshake[StepFuture] = Handshake("this ParallelDevice")
@@ -178,7 +179,7 @@ class Runner:
 
         It must not hold the runner, which holds the device through a result that awaits its join.
         """
-        pid, submissions, backend = self._pid, self.submissions, self.config.backend
+        pid, submissions, backend = self._pid, self.submissions, self.backend
         reference = weakref.ref(self)
 
         def finalize() -> None:
@@ -197,7 +198,7 @@ class Runner:
         try:
             self._wait(lambda: step.stopped or self.sequence.is_first(request), request.call)
         finally:
-            step.cancellation.try_deregister(token)
+            step.remove_on_stop(token)
 
     def _leave(self, request: Request) -> None:
         self.sequence.leave(request)
@@ -230,7 +231,7 @@ class Runner:
     def _finish(self, future: StepFuture) -> bool:
         """Free that place. Return False if somebody else was first."""
         if (starter := future.step.enclosing) is not None:
-            starter.step.cancellation.try_deregister(future.link)
+            starter.step.remove_on_stop(future.link)
         return self._handshake.finish(future)
 
     def _joined(self, seconds: float) -> StepFuture:
@@ -280,7 +281,7 @@ class Runner:
         self.submissions.note_unseen(because)
 
     def _end_threads(self) -> None:
-        self.config.backend.close()
+        self.backend.close()
         with self._driver_lock:
             driver, self._driver = self._driver, None
         if driver is not None:

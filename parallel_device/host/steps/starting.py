@@ -1,20 +1,20 @@
 """How a `start_execute` waits while an earlier one has not been joined."""
 
-from collections.abc import Collection, Set
+from collections.abc import Collection
 
-from device_thread.gate import Gate
 from device_thread.handshake import Waiter
 from parallel_device.host.steps import waiting
 from parallel_device.host.steps.futures import StepFuture
-from parallel_device.runtime.member import Call, Member, this_thread
-from parallel_device.runtime.step import Wait
+from parallel_device.runtime.call import Call
+from parallel_device.runtime.operation import Operation
+from parallel_device.runtime.step import this_thread
 
 
 def waiter_behind(call: str, unjoined: StepFuture) -> Waiter:
     """What the calling thread blocks on until `unjoined` has been joined."""
     member, starter = this_thread.member, unjoined.step.enclosing
     if member and starter and starter.step.config is member.step.config:
-        return _SiblingsJoin(call, member, starter.rank)
+        return _SiblingsJoin(call, starter.rank)
     return _Join(call)
 
 
@@ -23,7 +23,7 @@ class _Join:
 
     def __init__(self, call: str) -> None:
         self._call = call
-        self._gate = Gate()
+        self._gate = waiting.new_gate(call)
 
     def wait(self) -> None:
         waiting.block(self._gate, self._call)
@@ -32,40 +32,29 @@ class _Join:
         self._gate.open()
 
 
-class _SiblingsJoin(Wait):
-    """A join that a sibling owes. The step must know, to see deadlocks and to pass the turn on."""
+class _SiblingsJoin(Operation[None]):
+    """A join that a sibling owes. The step must know of the wait, to see deadlocks.
+
+    It is never hopeless, because any sibling that still runs may make the join.
+    """
 
     remedy = (
         "A device takes one start_execute at a time, until its join. Join before you wait for a "
         "sibling or return, or use submit, which queues any number of steps."
     )
 
-    def __init__(self, call: str, member: Member, starter: int) -> None:
-        self._call = call
-        self._member = member
+    def __init__(self, call: str, starter: int) -> None:
+        self.call = self._call = Call(call)
         self._starter = starter
-        self._joined = False  # guarded by the step's lock
 
     def wait(self) -> None:
-        member = self._member
-        waiting.require_may_block(self._call)
-        with Call(self._call) as call:
+        waiting.require_may_block(self._call.name)
+        with self._call as call:
             call.record()
-            with member.step.lock:
-                if self._joined:
-                    return
-                member.step.block(member, self)
-            member.park()
+            call.wait(self)
 
     def open(self) -> None:
-        step, rank = self._member.step, self._member.rank
-        with step.lock:
-            self._joined = True
-            if step.blocked.get(rank) is self:
-                step.release(rank)
+        self._call.member.step.complete([self])
 
     def awaited(self) -> Collection[int]:
         return [self._starter]
-
-    def is_hopeless(self, returned: Set[int]) -> bool:
-        return False  # any sibling that still runs may make the join

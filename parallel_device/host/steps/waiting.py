@@ -7,7 +7,10 @@ from collections.abc import Callable
 
 from device_thread.errors import Cancelled, FailedPreconditionError
 from device_thread.gate import Gate
-from parallel_device.runtime.member import Call, this_thread
+from parallel_device.runtime.call import Call
+from parallel_device.runtime.clock import REAL_CLOCK
+from parallel_device.runtime.operation import Operation
+from parallel_device.runtime.step import this_thread
 
 
 class _Callbacks(threading.local):
@@ -45,29 +48,43 @@ def unwind_if_stopped(call: str) -> None:
             raise Cancelled
 
 
-def block(gate: Gate, call: str, seconds: float = math.inf) -> None:
-    """Wait at `gate` for up to `seconds`. In device code, a stop of the step ends it."""
+class Wakeup(Operation[None]):
+    """What a `Gate` is to the host, for device code: a stop of its step ends the wait too."""
+
+    under_way = True  # the other device goes on by itself
+
+    def __init__(self, call: str) -> None:
+        self.call = self._call = Call(call)
+
+    def open(self) -> None:
+        """End the wait, which may not have begun yet."""
+        self._call.member.step.complete([self])
+
+    def wait(self, seconds: float = math.inf) -> None:
+        """Wait for `open`. The other device runs in real time, so a simulator stands still."""
+        with self._call as call:
+            call.member.step.wait(call, (self,), seconds, REAL_CLOCK)
+
+
+def new_gate(call: str) -> Gate | Wakeup:
+    """What the calling thread can `block` on, once."""
+    return Gate() if this_thread.member is None else Wakeup(call)
+
+
+def block(gate: Gate | Wakeup, call: str, seconds: float = math.inf) -> None:
+    """Wait at `gate` for up to `seconds`."""
     require_may_block(call)
-    member = this_thread.member
-    if member is None:
-        gate.wait(seconds)
-        return
-    token = member.step.on_stop(gate.open)
-    try:
-        unwind_if_stopped(call)
-        gate.wait(seconds)
-    finally:
-        member.step.cancellation.try_deregister(token)
+    gate.wait(seconds)
 
 
 class Signal:
     """Wakes any number of waiters to look at their conditions again.
 
-    It needs no lock: a waiter adds its gate before it looks, and each use of the set is one step.
+    It needs no lock: a waiter adds its gate before it looks, and each use of the set is atomic.
     """
 
     def __init__(self) -> None:
-        self._gates: set[Gate] = set()
+        self._gates: set[Gate | Wakeup] = set()
 
     def notify(self) -> None:
         """Call this after any change that a condition may depend on."""
@@ -78,11 +95,13 @@ class Signal:
         self, condition: Callable[[], object], call: str | None, seconds: float = math.inf
     ) -> bool:
         """Return whether `condition` came true in time. With no `call`, nothing cancels it."""
-        gate = Gate()
         deadline = time.monotonic() + seconds
-        try:
-            self._gates.add(gate)
-            while not condition():
+        while True:
+            gate = Gate() if call is None else new_gate(call)
+            try:
+                self._gates.add(gate)
+                if condition():
+                    return True
                 left = deadline - time.monotonic()
                 if left <= 0:
                     return False
@@ -90,6 +109,5 @@ class Signal:
                     gate.wait(left)
                 else:
                     block(gate, call, left)
-            return True
-        finally:
-            self._gates.discard(gate)
+            finally:
+                self._gates.discard(gate)

@@ -14,7 +14,7 @@ from parallel_device.host.core import Core
 from parallel_device.host.tensors.operations import Operations, TensorUseError, in_place_error
 from parallel_device.rules import trees
 from parallel_device.rules.leaves import Array, UnfitLeafError
-from parallel_device.runtime.member import this_thread
+from parallel_device.runtime.step import this_thread
 
 if TYPE_CHECKING:
     from parallel_device.host.device import ParallelDevice
@@ -185,12 +185,13 @@ class ParallelTensor(Operations):
             member = member.step.enclosing
         if member is None:
             return None
-        if member.anonymous and not self._replicated:
+        restriction = member.restriction
+        if restriction is not None and restriction.any_device and not self._replicated:
             if not all(_is_same(self.components[0], other) for other in self.components[1:]):
                 raise TensorUseError(
-                    f"a ParallelTensor whose components differ was used inside {member.alone}, "
-                    "which any device may be the one to run. Capture device.concatenate(t), or "
-                    "one of t.components."
+                    "a ParallelTensor whose components differ was used inside "
+                    f"{restriction.inside}, which any device may be the one to run. Capture "
+                    "device.concatenate(t), or one of t.components."
                 )
             self._replicated = True
         return member.rank

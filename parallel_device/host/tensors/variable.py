@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from device_thread.errors import FailedPreconditionError, InvalidArgumentError
+from device_thread.errors import Cancelled, FailedPreconditionError, InvalidArgumentError
 from parallel_device.host.core import Core
 from parallel_device.host.tensors import sharding
 from parallel_device.host.tensors.tensor import ParallelTensor, _is_same, localized
@@ -23,8 +23,9 @@ from parallel_device.rules.leaves import (
     read_only,
 )
 from parallel_device.rules.phantom import Phantom
-from parallel_device.runtime.member import Member, identified_member, this_thread
+from parallel_device.runtime.call import identified_member
 from parallel_device.runtime.state import Cell, Value
+from parallel_device.runtime.step import Member, this_thread
 
 if TYPE_CHECKING:
     from parallel_device.host.device import ParallelDevice
@@ -66,8 +67,8 @@ class Variable(PerDevice):
         member = self._member()
         if member is None:
             return self._core.run("Variable.value", getattr, self, "value")
-        if member.anonymous:
-            self._require_alike(member)
+        if member.restriction is not None and member.restriction.any_device:
+            self._require_alike(member, member.restriction.inside)
         leaves, structure = self._cell.read(member)
         # Views, because whoever holds the array itself can reshape it or make it writable.
         return trees.unflatten(structure, [read_only(leaf) for leaf in leaves])
@@ -102,19 +103,20 @@ class Variable(PerDevice):
         """The device of this variable whose code is running, if any."""
         member = this_thread.member
         while member is not None:
-            member.require_present()
+            if member.abandoned:  # its step is over
+                raise Cancelled
             if member.step.topology is self._core.topology:
                 break
             member = member.step.enclosing
         return member
 
-    def _require_alike(self, member: Member) -> None:
+    def _require_alike(self, member: Member, inside: str) -> None:
         """Refuse a read whose result would depend on which device happened to take a chunk."""
         if self._alike_in is not None and self._alike_in() is member.step:
             return  # chunks cannot assign
         if self._cell.differs_elsewhere or not are_alike(self._cell.values.values()):
             raise InvalidArgumentError(
-                f"a Variable that differs between devices was read inside {member.alone}, "
+                f"a Variable that differs between devices was read inside {inside}, "
                 "which any device may be the one to run. Read its .value on the host, and "
                 "capture one device's part of that."
             )

@@ -15,14 +15,16 @@ from parallel_device.host.tensors.tensor import ParallelTensor
 from parallel_device.host.tensors.variable import Variable
 from parallel_device.mpi.host.job import Job
 from parallel_device.mpi.host.launching import Launch
-from parallel_device.mpi.host.proxy import HostPace, Proxy
+from parallel_device.mpi.host.proxy import Proxy
+from parallel_device.mpi.host.transport import MpiTransport
 from parallel_device.mpi.wire.handles import Handle
 from parallel_device.mpi.wire.packing import unpack
 from parallel_device.rules.leaves import read_only
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.backend import Result
+from parallel_device.runtime.call import current_member
+from parallel_device.runtime.clock import REAL_CLOCK
 from parallel_device.runtime.failures import stacks
-from parallel_device.runtime.member import current_member
 from parallel_device.runtime.step import Step
 from parallel_device.runtime.threads import ThreadBackend
 
@@ -54,7 +56,10 @@ class MpiBackend(ThreadBackend):
     def launch(self, step: Step) -> None:
         tasks = [member.task for member in step.members if member.task is not None]
         coordinated = isinstance(tasks[0][1], _Coordinator)
-        step.pace = HostPace(self._job_now, self._committed, self._abandoned, not coordinated)
+        step.transport = MpiTransport(
+            self._job_now, self._committed, self._abandoned, not coordinated
+        )
+        step.use_clock(REAL_CLOCK)  # even in a trace, since workers record their own waits
         for member, (context, *task) in zip(
             [] if coordinated else step.members, tasks, strict=False
         ):
@@ -63,19 +68,19 @@ class MpiBackend(ThreadBackend):
 
     def wait(self, step: Step) -> None:
         super().wait(step)
-        pace = step.pace
-        if step.stopped and isinstance(pace, HostPace):
+        transport = step.transport
+        if step.stopped and isinstance(transport, MpiTransport):
             for member in step.members:
                 if member.stack is not None:
-                    member.stack = pace.stacks.get(member.rank, ())
+                    member.stack = transport.stacks.get(member.rank, ())
                 if member.abandoned:
-                    self._abandoned[member.rank] = pace.serial
-                    pace.job.channels[member.rank].post("abandon", pace.serial)
+                    self._abandoned[member.rank] = transport.serial
+                    transport.job.channels[member.rank].post("abandon", transport.serial)
 
     def commit(self, step: Step) -> None:
         # Workers hear of it with the next step, which every read of a variable is.
-        if isinstance(step.pace, HostPace) and step.pace.can_assign:
-            self._committed = step.pace.serial
+        if isinstance(step.transport, MpiTransport) and step.transport.can_assign:
+            self._committed = step.transport.serial
 
     def place(self, components: Sequence[Any]) -> tuple[Any, ...]:
         self._require_workers()
@@ -151,10 +156,10 @@ class MpiBackend(ThreadBackend):
     def _call(self, task: tuple[Any, ...], keeps_result: bool) -> Any:
         self._require_workers()
         member = current_member("a step")
-        pace = member.step.pace
-        assert isinstance(pace, HostPace)
-        proxy = Proxy(member, pace, self._variable_key)
-        ready, thread = self._ready, (member.rank, pace.histories[member.rank].abandoned)
+        transport = member.step.transport
+        assert isinstance(transport, MpiTransport)
+        proxy = Proxy(member, transport, self._variable_key)
+        ready, thread = self._ready, (member.rank, transport.histories[member.rank].abandoned)
         initializer = None if thread in ready else self._remote_initializer
         try:
             return proxy.call(task, keeps_result, initializer)

@@ -13,7 +13,7 @@ from parallel_device.mpi.host.backend import MpiBackend
 from parallel_device.mpi.host.launching import Launch
 from parallel_device.rules.topology import Devices, Topology
 from parallel_device.runtime.backend import Backend
-from parallel_device.runtime.member import Task
+from parallel_device.runtime.step import Task
 
 
 class MpiDevice(ParallelDevice):

@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+from collections import deque
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, NamedTuple, cast
@@ -10,8 +11,9 @@ import tblib
 
 from device_thread import checks
 from parallel_device.mpi.wire.packing import Packed, pack, unpack
+from parallel_device.runtime.failures.records import RECENT_CALLS, CallRecord, MemberRecord
 from parallel_device.runtime.failures.stacks import Site
-from parallel_device.runtime.member import Call, Member
+from parallel_device.runtime.step import Member
 
 _MAX_CHAIN = 16
 
@@ -28,28 +30,12 @@ def site(place: Site | None) -> Site | None:
     return place and cast(Site, (_Code(place[0].co_filename, place[0].co_name), place[1]))
 
 
-class CallRecord(NamedTuple):
-    """A worker's call."""
+class RemoteCall(CallRecord):
+    """A worker's call, in a form that pickles."""
 
-    name: str
-    text: str
-    site: Site | None
-
-    @classmethod
-    def of(cls, call: Call) -> "CallRecord":
-        """On the worker."""
-        return cls(call.name, str(call), site(call.site))
-
-
-class RemoteCall(Call):
-    """On the host, a call that the member's worker made."""
-
-    __slots__ = ("_text",)
-
-    def __init__(self, member: Member, record: CallRecord) -> None:
-        self.member = member
-        self.name, self._text, self.site = record
-        self.options, self.rule, self.span = {}, None, None
+    def __init__(self, call: CallRecord) -> None:
+        super().__init__(call.rank, call.name, site(call.site))
+        self._text = str(call)
 
     def __str__(self) -> str:
         return self._text
@@ -162,28 +148,24 @@ class Failure:
     error: ErrorRecord | None
     precedence: int
     caught: bool
-    cancelled_in: CallRecord | None
-    recent: list[CallRecord]
+    cancelled_in: RemoteCall | None
+    recent: list[RemoteCall]
 
     @classmethod
     def of(cls, member: Member) -> "Failure":
         """On the worker."""
         error = None if member.error is None else ErrorRecord.of(member.error)
-        cancelled_in = CallRecord.of(member.cancelled_in) if member.cancelled_in else None
-        recent = list(map(CallRecord.of, member.recent))
+        cancelled_in = RemoteCall(member.cancelled_in) if member.cancelled_in else None
+        recent = list(map(RemoteCall, member.recent))
         return cls(error, member.precedence, member.caught, cancelled_in, recent)
 
     def apply(self, member: Member) -> None:
         """On the host, make `member` say the same, and stop its step."""
-        error = self.error.rebuild() if self.error else None
-        with member.step.lock:
-            if member.abandoned:
-                return
-            member.error, member.precedence = error, self.precedence
-            member.cancelled_in = self.cancelled_in and RemoteCall(member, self.cancelled_in)
-            member.recent.clear()
-            member.recent.extend(RemoteCall(member, record) for record in self.recent)
-        member.step.stop()
+        record = MemberRecord()
+        record.error = self.error.rebuild() if self.error else None
+        record.precedence, record.cancelled_in = self.precedence, self.cancelled_in
+        record.recent = deque(self.recent, RECENT_CALLS)
+        member.fail_as(record)
 
 
 def _text(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from parallel_device.mpi.wire.packing import Packed
 from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.step import Restriction
 
 
 class History(NamedTuple):
@@ -25,8 +26,7 @@ class RunRequest:
     folder: str | None  # the host's working directory
     step_id: int | None
     origin: stacks.Site | None
-    alone: str | None
-    anonymous: bool
+    restriction: Restriction | None
     keeps_result: bool
     traced: bool
     errstate: Any

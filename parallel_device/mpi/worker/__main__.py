@@ -27,7 +27,7 @@ from parallel_device.mpi.worker import breakage, store, transfers
 from parallel_device.mpi.worker.execution import Execution
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime import blas
-from parallel_device.runtime.state import Cell, Value
+from parallel_device.runtime.state import Assignments, Cell, Value
 from parallel_device.runtime.step import StepConfig
 
 _CONNECT_SECONDS = 20.0
@@ -63,7 +63,7 @@ class Worker:
         self, _: int, topology: Topology, seed: int, blas_threads: int | None, keep_alive: float
     ) -> None:
         store.core.topology = topology
-        self._config = StepConfig(topology, store.backend, seed, math.inf)
+        self._config = StepConfig(topology, seed, math.inf)
         if blas_threads is not None:
             blas.limit.request(self, blas_threads)
             self._device.post(blas.limit.apply_to_this_thread)
@@ -84,7 +84,7 @@ class Worker:
             sys.path[:0] = missing
             importlib.invalidate_caches()
         execution = Execution(self._channel, self._world, self._config, number, request)
-        execution.parcels = self._parcels
+        execution.relay.parcels = self._parcels
         self.executions[number] = execution
         wind_up = partial(self._wind_up, number)
         self._device.post(partial(_or_exit, execution.run, uploads, call, wind_up))
@@ -99,16 +99,16 @@ class Worker:
             self._serial, self._parcels = history.current, {}
 
     def _wind_up(self, number: int, execution: Execution) -> None:
-        with execution.step.lock:
-            if not execution.member.abandoned:
-                self._pending = execution.request.history.current, dict(execution.member.assigned)
+        if not execution.member.abandoned:  # which cannot change, now that it has finished
+            assigned = dict(execution.member.feature(Assignments))
+            self._pending = execution.request.history.current, assigned
         for stream in self._streams:
             if not stream.closed:
                 stream.flush()
         del self.executions[number]
 
     def _on_reply(self, number: int, *reply: Any) -> None:
-        self.executions[number].replies.put(reply)
+        self.executions[number].relay.hear(*reply)
 
     def _on_stop(self, number: int) -> None:
         if (execution := self.executions.get(number)) is not None:

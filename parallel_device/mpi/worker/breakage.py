@@ -13,9 +13,9 @@ from typing import NoReturn
 
 from device_thread.errors import Precedence, brief
 from parallel_device.mpi.wire.channel import Channel
-from parallel_device.mpi.wire.portable import CallRecord, ErrorRecord, Failure
+from parallel_device.mpi.wire.portable import ErrorRecord, Failure, RemoteCall
 from parallel_device.runtime.failures import outcomes, stacks
-from parallel_device.runtime.member import this_thread
+from parallel_device.runtime.step import this_thread
 
 _NOTE = (
     "This happened in a transfer between workers, which MPI cannot cancel, so the workers are "
@@ -31,7 +31,7 @@ def end_job(channel: Channel, error: BaseException, number: int = 0) -> NoReturn
     try:
         outcomes.add_note(error, _NOTE)
         record = ErrorRecord.of(_with_callers(error))
-        recent = list(map(CallRecord.of, member.recent)) if (member := this_thread.member) else []
+        recent = list(map(RemoteCall, member.recent)) if (member := this_thread.member) else []
         failure = Failure(record, Precedence.OWN, False, None, recent)
         channel.send("broken", number, brief(error), failure)
         # Were it to exit now, the host might hear of a lost worker before it heard why.

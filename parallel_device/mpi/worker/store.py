@@ -8,24 +8,7 @@ from device_thread.errors import FailedPreconditionError
 from parallel_device.host.core import Core
 from parallel_device.host.tensors.tensor import ParallelTensor, make_tensor
 from parallel_device.host.tensors.variable import Variable, empty_variable
-from parallel_device.runtime.backend import Backend
-from parallel_device.runtime.step import Step
-
-
-class WorkerBackend(Backend):
-    """The backend of a worker's steps. It starts nothing, and its data is in this process."""
-
-    def launch(self, step: Step) -> None:
-        raise NotImplementedError("steps start on the host")
-
-    def wait(self, step: Step) -> None:
-        raise NotImplementedError("steps start on the host")
-
-    def close(self) -> None:
-        """The worker ends with its process."""
-
-    def signal_close(self) -> None:
-        """The worker ends with its process."""
+from parallel_device.runtime.backend import Storage
 
 
 class WorkerCore(Core):
@@ -34,8 +17,8 @@ class WorkerCore(Core):
     The host's first message sets `topology`, before any step.
     """
 
-    def __init__(self, backend: WorkerBackend) -> None:
-        self.storage = backend
+    def __init__(self) -> None:
+        self.storage = Storage()
         self.owner = weakref.ref(self)
 
     def run(
@@ -53,8 +36,7 @@ class WorkerCore(Core):
         return "<the host's MpiDevice>"
 
 
-backend = WorkerBackend()
-core = WorkerCore(backend)
+core = WorkerCore()
 held: dict[int, Any] = {}
 """Arrays and variables by key. Each use is atomic, and only finished ones are freed."""
 

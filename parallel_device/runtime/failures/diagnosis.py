@@ -1,18 +1,13 @@
 """The words for calls that disagree and for waits that cannot end. Built only on failure."""
 
-from __future__ import annotations
+from collections.abc import Collection, Mapping, Sequence
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
-
-from device_thread.errors import DeadlockError, MismatchError
 from parallel_device.rules.agreement import DisagreementError
+from parallel_device.rules.topology import Topology
 from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.failures.records import CallRecord, MemberRecord
 
-if TYPE_CHECKING:
-    from parallel_device.rules.topology import Topology
-    from parallel_device.runtime.member import Call
-    from parallel_device.runtime.step import Step, Wait
+_MAX_CALLS = 3  # that are listed of one device's operations
 
 
 def explain_disagreement(
@@ -30,48 +25,76 @@ def explain_disagreement(
     return f"{headline}\n{table}\n{disagreement.remedy}"
 
 
-def explain_calls(disagreement: DisagreementError, calls: Sequence[Call]) -> str:
+def explain_calls(
+    topology: Topology, disagreement: DisagreementError, calls: Sequence[CallRecord]
+) -> str:
     """As `explain_disagreement`, for the members of one collective."""
     context = "" if disagreement.what == "call" else f" in {calls[0].name}"
-    ranks = [call.member.rank for call in calls]
-    topology = calls[0].member.step.topology
+    ranks = [call.rank for call in calls]
     return explain_disagreement(topology, disagreement, context, ranks, [c.site for c in calls])
 
 
-def explain_stuck(step: Step, stuck: Mapping[int, Wait]) -> tuple[type[Exception], str]:
-    """The class and text of the error for waits that can never end."""
-    waits = dict.fromkeys(stuck[rank] for rank in sorted(stuck))
-    try:
-        for wait in waits:
-            wait.check()
-    except MismatchError as mismatch:
-        return MismatchError, str(mismatch)
+def waiting_row(
+    topology: Topology, call: CallRecord, posted: Sequence[CallRecord], awaited: Collection[int]
+) -> tuple[str, str]:
+    """What a device waits for in `call`, and where. `posted` are the calls of its operations."""
+    what = " or ".join(map(str, posted[:_MAX_CALLS]))
+    if len(posted) > _MAX_CALLS:
+        what += f" or {len(posted) - _MAX_CALLS} more"
+    lines = dict.fromkeys(stacks.show(each.site) for each in posted[:_MAX_CALLS] if each.started)
+    started = f", started at {' and '.join(lines)}" if lines else ""
+    who = topology.listing(sorted(awaited)) or "itself"
+    return f"waits for {who} in {what}", stacks.show(call.site) + started
 
-    listing = step.topology.listing
-    awaited = {wait: wait.awaited() for wait in waits}
-    targets = {wait: listing(ranks) or "itself" for wait, ranks in awaited.items()}
-    gone = step.returned.intersection(rank for ranks in awaited.values() for rank in ranks)
-    rows = {}
-    for rank, wait in stuck.items():
-        call = step.members[rank].recent[-1]
-        rows[rank] = (f"waits for {targets[wait]} in {call}", stacks.show(call.site))
-    for rank in gone:
-        recent = step.members[rank].recent
-        last = f"after {recent[-1]}" if recent else "without a collective or message call"
-        rows[rank] = (f"returned {last}", stacks.show(recent[-1].site) if recent else "")
 
+def explain_deadlock(
+    topology: Topology,
+    waiting: Mapping[int, tuple[str, str]],
+    gone: Sequence[MemberRecord],
+    remedy: str | None,
+) -> str:
+    """Say why each rank's `waiting_row` can never end. `gone` are awaited, and have returned."""
+    rows = dict(waiting)
+    for member in gone:
+        last = member.recent[-1] if member.recent else None
+        after = f"after {last}" if last else "without a collective or message call"
+        rows[member.rank] = (f"returned {after}", last.place if last else "")
     if gone:
+        who = topology.listing(sorted(member.rank for member in gone))
         verb = "has" if len(gone) == 1 else "have"
-        headline = f"{listing(gone)} {verb} returned, so {listing(stuck)} would wait for ever"
-        remedy = (
+        headline = f"{who} {verb} returned, so {topology.listing(waiting)} would wait for ever"
+        usual = (
             "Every member of a group must make each of its collectives, and every recv needs a "
             "send. Look for a loop or a branch that differs by device."
         )
     else:
         headline = "every unfinished device is waiting, so none can go on"
-        remedy = (
+        usual = (
             "Devices must make their calls in an order that fits together. "
             "To pass values round a ring, use shift."
         )
-    remedy = next((wait.remedy for wait in waits if wait.remedy), remedy)
-    return DeadlockError, f"{headline}\n{step.topology.table(sorted(rows.items()))}\n{remedy}"
+    return f"{headline}\n{topology.table(sorted(rows.items()))}\n{remedy or usual}"
+
+
+def explain_unread(topology: Topology, to: int, sends: Sequence[CallRecord]) -> str:
+    """Say that the rank `to` has returned without the messages of these calls."""
+    count = "a message" if len(sends) == 1 else f"{len(sends)} messages"
+    return (
+        f"{topology.labels[to]} returned and left {count} unread\n{_calls(topology, sends)}\n"
+        "Every send needs a recv with the same tag, in the same step."
+    )
+
+
+def explain_forgotten(topology: Topology, started: Sequence[CallRecord]) -> str:
+    """Say that a device has returned without waiting for the operations of these calls."""
+    count = "an operation" if len(started) == 1 else f"{len(started)} operations"
+    return (
+        f"{topology.labels[started[0].rank]} returned without waiting for {count} that it started"
+        f"\n{_calls(topology, started)}\n"
+        "Call wait() on every operation, even after done() or wait_any, or cancel() a receive."
+    )
+
+
+def _calls(topology: Topology, calls: Sequence[CallRecord]) -> str:
+    rows = dict.fromkeys((call.rank, (str(call), call.place)) for call in calls)
+    return topology.table(rows)

@@ -16,8 +16,7 @@ from device_thread.errors import (
     cancelled_error,
 )
 from parallel_device.runtime.failures import stacks
-from parallel_device.runtime.member import Member
-from parallel_device.runtime.step import Step
+from parallel_device.runtime.failures.records import MemberRecord, StepRecord
 
 State = Literal["ok", "failed", "cancelled", "running"]
 
@@ -67,29 +66,26 @@ def outcomes(error: BaseException) -> list[Outcome]:
     return found
 
 
-def failure(step: Step) -> BaseException:
+def failure(step: StepRecord) -> BaseException:
     """The error that best explains a stopped step, with its report attached."""
     candidates = [(m.precedence, m.error) for m in step.members if m.error is not None]
     candidates += step.errors
-    reason = step.cancellation.reason
-    candidates.append((Precedence.CANCELLED, cancelled_error(step.title, reason)))
+    candidates.append((Precedence.CANCELLED, cancelled_error(step.title, step.reason)))
     error = min(candidates, key=lambda candidate: candidate[0])[1]  # the first wins a tie
     attach(error, step)
     return error
 
 
-def attach(error: BaseException, step: Step) -> None:
+def attach(error: BaseException, step: StepRecord) -> None:
     """Put each device's outcome on `error`, for `outcomes` and as notes."""
     if not step.members:
         return
     raisers = [member.rank for member in step.members if member.error is error]
-    found = [_outcome(member, error) for member in step.members]
+    found = [_outcome(member, step, error) for member in step.members]
     notes = [*_hints(error, step, raisers), _summary(error, step), *_stacks(step)]
 
     # An exception object may be raised again in a later step. Only an inner step's notes stay.
-    depth, outer = 0, step.enclosing
-    while outer is not None:
-        depth, outer = depth + 1, outer.step.enclosing
+    depth = step.depth
     earlier: dict[str, int] = vars(error).get(_KEY, _Report([], [], {})).notes
     inner = {note: level for note, level in earlier.items() if level > depth}
     kept = [n for n in getattr(error, "__notes__", ()) if n in inner or n not in earlier]
@@ -102,7 +98,7 @@ def add_note(error: BaseException, note: str) -> None:
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
 
 
-def _state(member: Member) -> State:
+def _state(member: MemberRecord) -> State:
     if member.abandoned:
         return "running"
     if member.error is not None:
@@ -110,21 +106,23 @@ def _state(member: Member) -> State:
     return "ok" if member.cancelled_in is None else "cancelled"
 
 
-def _outcome(member: Member, chosen: BaseException) -> Outcome:
-    # An abandoned thread may still be appending, so the calls are copied in one step.
-    calls = tuple(f"{call} at {stacks.show(call.site)}" for call in member.recent.copy())
+def _outcome(member: MemberRecord, step: StepRecord, chosen: BaseException) -> Outcome:
+    # An abandoned thread may still be appending, so the calls are copied atomically.
+    calls = tuple(f"{call} at {call.place}" for call in member.recent.copy())
     error = None if member.error is chosen else member.error
-    return Outcome(member.step.topology.names[member.rank], _state(member), error, calls)
+    return Outcome(step.topology.names[member.rank], _state(member), error, calls)
 
 
-def _summary(error: BaseException, step: Step) -> str:
+def _summary(error: BaseException, step: StepRecord) -> str:
     alike = [member.rank for member in step.members if _is_like(member.error, error)]
     started = f", started at {stacks.show(step.origin)}" if step.origin else ""
     where = f"Raised on {step.topology.listing(alike)} in" if alike else "Raised in"
     headline = f"{where} {step.title}{started}"
     if len(alike) == len(step.members) and isinstance(error, MismatchError | DeadlockError):
         return headline  # the message has a table of its own, with all of them
-    table = step.topology.table((member.rank, _doing(member, error)) for member in step.members)
+    table = step.topology.table(
+        (member.rank, _doing(member, step, error)) for member in step.members
+    )
     return f"{headline}\n{table}"
 
 
@@ -136,7 +134,7 @@ def _is_like(error: BaseException | None, chosen: BaseException) -> bool:
     return shared and error.args == chosen.args
 
 
-def _doing(member: Member, chosen: BaseException) -> tuple[str, str]:
+def _doing(member: MemberRecord, step: StepRecord, chosen: BaseException) -> tuple[str, str]:
     """What became of a member, and where."""
     error, call = member.error, member.cancelled_in
     if member.abandoned:
@@ -144,14 +142,14 @@ def _doing(member: Member, chosen: BaseException) -> tuple[str, str]:
     if error is not None:
         what = type(error).__name__ if type(error) is type(chosen) else brief(error)
         after = "" if call is None else f" after it was cancelled in {call.name}"
-        site = stacks.raised_at(error) or member.step.origin
+        site = stacks.raised_at(error) or step.origin
         return f"failed with {what}{after}", stacks.show(site)
     if call is not None:
-        return f"cancelled in {call.name}", stacks.show(call.site)
+        return f"cancelled in {call.name}", call.place
     return "returned", ""
 
 
-def _stacks(step: Step) -> list[str]:
+def _stacks(step: StepRecord) -> list[str]:
     found = ((member.rank, member.stack or ()) for member in step.members)
     notes = stacks.notes(found, step.topology.listing)
     abandoned = [member.rank for member in step.members if member.abandoned]
@@ -163,7 +161,7 @@ def _stacks(step: Step) -> list[str]:
     return notes
 
 
-def _hints(error: BaseException, step: Step, raisers: list[int]) -> list[str]:
+def _hints(error: BaseException, step: StepRecord, raisers: list[int]) -> list[str]:
     hints = []
     text = error.args[0] if raisers and isinstance(error, ValueError) and error.args else None
     if type(error) is ValueError and type(text) is str and "read-only" in text:

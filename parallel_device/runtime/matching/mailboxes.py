@@ -1,182 +1,250 @@
-"""Messages between the devices of one step."""
+"""Messages between the devices of one step.
+
+A message goes to the oldest receive that fits it, and a receive takes the oldest message that fits.
+Both are filed by tag and by sender, so a match costs the same however many are waiting.
+"""
 
 import itertools
-from collections import Counter, deque
+import threading
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Set
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeAlias
 
-from device_thread.errors import Cancelled, MismatchError
-from parallel_device.runtime.failures import stacks
-from parallel_device.runtime.member import Call
-from parallel_device.runtime.step import Step, Wait
-
-Tag: TypeAlias = int | str
+from device_thread.errors import MismatchError
+from parallel_device.rules.mesh import Group
+from parallel_device.runtime.failures import diagnosis
+from parallel_device.runtime.failures.records import CallRecord
+from parallel_device.runtime.matching.messages import ANY_TAG, AnyTag, Message, Tag
+from parallel_device.runtime.matching.transport import Transport
+from parallel_device.runtime.operation import Operation
+from parallel_device.runtime.waits import Waits
 
 __tracebackhide__ = True  # pytest shows the user's call instead
 
-
-@dataclass(slots=True, eq=False)
-class Message:
-    """A value that the library owns, on its way between two ranks."""
-
-    call: Call
-    source: int
-    to: int
-    tag: Tag
-    value: Any
-    nbytes: int
-    number: int = 0  # its place among all messages of the step
-
-
-@dataclass(slots=True, eq=False)
-class Receive(Wait):
-    """A `recv` that found no message."""
-
-    rank: int
-    sources: Collection[int]
-    tag: Tag
-    message: Message | None = None  # set by the sender who ends the wait
-
-    def awaited(self) -> Collection[int]:
-        return [source for source in self.sources if source != self.rank]
-
-    def is_hopeless(self, returned: Set[int]) -> bool:
-        return all(source == self.rank or source in returned for source in self.sources)
-
-
-@dataclass(slots=True, eq=False)
-class Room(Wait):
-    """A `send` whose sender has too much in flight."""
-
-    rank: int
-    mailboxes: "Mailboxes"
-
-    def awaited(self) -> Collection[int]:
-        return self.mailboxes.recipients(self.rank) - {self.rank}
-
-    def is_hopeless(self, returned: Set[int]) -> bool:
-        return False  # a recipient that returns has left a message unread, which says more
+_Topic: TypeAlias = tuple[int, Tag | AnyTag]
+"""A context and a tag."""
+_number = attrgetter("number")
 
 
 class Mailboxes:
-    """All messages in flight. Guarded by the step's lock."""
+    """All messages and receives of one step that have yet to match."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Waits, transport: Transport) -> None:
         self._step = step
+        self._transport = transport
+        self._lock = threading.Lock()  # guards the fields below, and all that they hold
         self._numbers = itertools.count()
-        # By recipient and tag, then by sender. No queue is ever empty.
-        self._queues: dict[int, dict[Tag, dict[int, deque[Message]]]] = {}
-        self._bytes: Counter[int] = Counter()  # in flight, by sender
-        self._count: Counter[int] = Counter()
+        self._inboxes: defaultdict[int, _Inbox] = defaultdict(_Inbox)  # by recipient
+        self._buffers: defaultdict[int, _Buffer] = defaultdict(_Buffer)  # by sender
 
-    def put(self, message: Message) -> None:
-        """Queue a message."""
-        message.number = next(self._numbers)
-        senders = self._queues.setdefault(message.to, {}).setdefault(message.tag, {})
-        senders.setdefault(message.source, deque()).append(message)
-        self._bytes[message.source] += message.nbytes
-        self._count[message.source] += 1
+    def send(self, message: Message) -> Operation[None]:
+        """Post a message. The send is done once it is received, or fits the sender's buffer."""
+        send = _Send(message.call, self)
+        self._transport.dispatch(message)
+        with self._lock:
+            if message.to in self._step.returned:
+                raise self._unread_error([message])
+            inbox = self._inboxes[message.to]
+            receive = inbox.pop_receive(message) if inbox.receives else None
+            done: list[Operation[Any]] = [send]
+            if receive is None or not receive.takes:
+                message.number = next(self._numbers)
+                inbox.add_message(message)
+                if not self._buffers[message.source].add(message, send, self._transport):
+                    done = []
+        if receive is not None and self._deliver(message, receive):
+            done.append(receive)
+        self._step.complete(done)
+        return send
 
-    def take(self, receive: Receive) -> Message | None:
-        """Remove and return the oldest message that fits."""
-        tags = self._queues.get(receive.rank, {})
-        senders = tags.get(receive.tag, {})
-        fewer, more = sorted((senders, receive.sources), key=len)
-        heads = [senders[source][0] for source in fewer if source in more]
-        if not heads:
-            return None
-        message = min(heads, key=lambda head: head.number)
-        senders[message.source].popleft()
-        if not senders[message.source]:
-            del senders[message.source]
-            if not senders:
-                del tags[receive.tag]
-        self._bytes[message.source] -= message.nbytes
-        self._count[message.source] -= 1
-        return message
+    def receive(
+        self, call: CallRecord, group: Group, source: int | None, tag: Tag | AnyTag, takes: bool
+    ) -> Operation[Message]:
+        """Post a receive from the rank `source`, or any of `group`. A probe `takes` nothing."""
+        receive = _Receive(call, self, group, source, tag, takes)
+        done: list[Operation[Any]] = []
+        with self._lock:
+            inbox = self._inboxes[call.rank]
+            message = inbox.find_message(receive)
+            if message is None:
+                receive.number = next(self._numbers)
+                inbox.add_receive(receive)
+                return receive
+            if takes:
+                inbox.remove_message(message)
+                done += self._buffers[message.source].remove(message, self._transport)
+        if self._deliver(message, receive):
+            done.append(receive)
+        self._step.complete(done)
+        return receive
 
-    def is_full(self, sender: int) -> bool:
-        """Whether `sender` has more in flight than we buffer."""
-        pace = self._step.pace
-        too_large = self._bytes[sender] > pace.buffer_bytes
-        return too_large or self._count[sender] > pace.buffer_messages
+    def withdraw(self, receive: "_Receive") -> bool:
+        """Take a receive back, unless it has matched."""
+        with self._lock:
+            return self._inboxes[receive.call.rank].remove_receive(receive)
 
     def recipients(self, sender: int) -> set[int]:
         """The ranks that have yet to read something from `sender`."""
-        return {to for to, tags in self._queues.items() if any(sender in s for s in tags.values())}
+        with self._lock:
+            inboxes = self._inboxes.items()
+            return {to for to, box in inboxes if any(sender in s for s in box.messages.values())}
 
     def unread_by(self, rank: int) -> MismatchError | None:
         """The error for the messages that `rank` left behind when it returned, if it left any."""
-        tags = self._queues.get(rank)
-        if not tags:
-            return None
-        unread = [m for senders in tags.values() for queue in senders.values() for m in queue]
-        return _unread_error(self._step, unread)
+        with self._lock:
+            unread = self._inboxes[rank].unread() if rank in self._inboxes else None
+        return self._unread_error(unread) if unread else None
+
+    def close(self) -> None:
+        """Let go of all that never matched."""
+        with self._lock:
+            self._inboxes.clear()
+            self._buffers.clear()
+
+    def _deliver(self, message: Message, receive: "_Receive") -> bool:
+        receive.result = message
+        return self._transport.deliver_message(message, receive, receive.takes)
+
+    def _unread_error(self, messages: list[Message]) -> MismatchError:
+        sends = [message.call for message in messages]
+        return MismatchError(diagnosis.explain_unread(self._step.topology, messages[0].to, sends))
 
 
-def send(message: Message) -> None:
-    """Deliver or queue a message, and wait if the sender has too much in flight."""
-    member = message.call.member
-    step = member.step
-    if step.relay is not None:
-        step.relay.send(message)
-        return
-    step.pace.on_send(message)
-    with step.lock:
-        mailboxes = _mailboxes(step)
-        if message.to in step.returned:
-            raise _unread_error(step, [message])
-        wait = step.blocked.get(message.to)
-        if isinstance(wait, Receive) and wait.tag == message.tag and member.rank in wait.sources:
-            wait.message = message
-            step.release(message.to)
-            return
-        mailboxes.put(message)
-        if not mailboxes.is_full(member.rank):
-            return
-        step.block(member, Room(member.rank, mailboxes))
-    member.park()
+class _Send(Operation[None]):
+    """It is never hopeless: a recipient that returns has left a message unread, which says more."""
 
-
-def receive(call: Call, sources: Collection[int], tag: Tag) -> Message:
-    """Wait for a message from one of the ranks `sources`."""
-    member = call.member
-    step = member.step
-    if step.relay is not None:
-        return step.relay.receive(call, sources, tag)
-    wait = Receive(member.rank, sources, tag)
-    with step.lock:
-        mailboxes = _mailboxes(step)
-        message = mailboxes.take(wait)
-        if message is None:
-            step.block(member, wait)
-        elif not mailboxes.is_full(sender := message.source) and isinstance(
-            step.blocked.get(sender), Room
-        ):
-            step.release(sender)
-    if message is None:
-        member.park()
-        assert wait.message is not None
-        message = wait.message
-    step.pace.on_receive(member, message)
-    return message
-
-
-def _mailboxes(step: Step) -> Mailboxes:
-    if step.stopped:
-        raise Cancelled
-    if step.mailboxes is None:
-        step.mailboxes = Mailboxes(step)
-    return step.mailboxes
-
-
-def _unread_error(step: Step, messages: list[Message]) -> MismatchError:
-    count = "a message" if len(messages) == 1 else f"{len(messages)} messages"
-    sends = dict.fromkeys((m.source, m.call) for m in messages)
-    rows = dict.fromkeys((rank, (str(call), stacks.show(call.site))) for rank, call in sends)
-    return MismatchError(
-        f"{step.topology.labels[messages[0].to]} returned and left {count} unread\n"
-        f"{step.topology.table(rows)}\n"
-        "Every send needs a recv with the same tag, in the same step."
+    remedy = (
+        f"A send waits for its recv once the sender has over {Transport.buffer_bytes >> 20} MiB or "
+        f"{Transport.buffer_messages:,} messages unread. Start it with pdev.start(pdev.send, ...), "
+        "and wait for it after your own recv. To pass values round a ring, use shift."
     )
+
+    def __init__(self, call: CallRecord, mailboxes: Mailboxes) -> None:
+        self.call = call
+        self._mailboxes = mailboxes
+
+    def awaited(self) -> Collection[int]:
+        return self._mailboxes.recipients(self.call.rank) - {self.call.rank}
+
+
+class _Receive(Operation[Message]):
+    can_cancel = True
+    number = 0  # its place among those that found no message
+
+    def __init__(
+        self,
+        call: CallRecord,
+        mailboxes: Mailboxes,
+        group: Group,
+        source: int | None,
+        tag: Tag | AnyTag,
+        takes: bool,
+    ) -> None:
+        self.call = call
+        self._mailboxes = mailboxes
+        self.topic: _Topic = group.context, tag
+        self.source = source
+        self.sources: Collection[int] = group.positions if source is None else (source,)
+        self.takes = takes
+
+    def cancel(self) -> bool:
+        return self._mailboxes.withdraw(self)
+
+    def awaited(self) -> Collection[int]:
+        return [source for source in self.sources if source != self.call.rank]
+
+    def is_hopeless(self, returned: Set[int]) -> bool:
+        return all(source == self.call.rank or source in returned for source in self.sources)
+
+
+class _Inbox:
+    """What waits at one device. Each queue is an ordered set, oldest first, and none is empty."""
+
+    def __init__(self) -> None:
+        # By topic, then by sender. A message is filed twice: under its tag, and under ANY_TAG.
+        self.messages: dict[_Topic, dict[int, OrderedDict[Message, None]]] = {}
+        # By topic and sender, which is `None` for any.
+        self.receives: dict[tuple[_Topic, int | None], OrderedDict[_Receive, None]] = {}
+
+    def add_message(self, message: Message) -> None:
+        for tag in message.tag, ANY_TAG:
+            senders = self.messages.setdefault((message.context, tag), {})
+            senders.setdefault(message.source, OrderedDict())[message] = None
+
+    def remove_message(self, message: Message) -> None:
+        for tag in message.tag, ANY_TAG:
+            senders = self.messages[message.context, tag]
+            del senders[message.source][message]
+            if not senders[message.source]:
+                del senders[message.source]
+                if not senders:
+                    del self.messages[message.context, tag]
+
+    def find_message(self, receive: _Receive) -> Message | None:
+        senders = self.messages.get(receive.topic)
+        if senders is None:
+            return None
+        fewer, more = sorted((senders, receive.sources), key=len)
+        heads = [next(iter(senders[source])) for source in fewer if source in more]
+        return min(heads, key=_number, default=None)
+
+    def unread(self) -> list[Message]:
+        filed = (senders for (_, tag), senders in self.messages.items() if tag is not ANY_TAG)
+        return [message for senders in filed for queue in senders.values() for message in queue]
+
+    def add_receive(self, receive: _Receive) -> None:
+        self.receives.setdefault((receive.topic, receive.source), OrderedDict())[receive] = None
+
+    def remove_receive(self, receive: _Receive) -> bool:
+        key = receive.topic, receive.source
+        if receive not in self.receives.get(key, ()):
+            return False
+        del self.receives[key][receive]
+        if not self.receives[key]:
+            del self.receives[key]
+        return True
+
+    def pop_receive(self, message: Message) -> _Receive | None:
+        oldest = None
+        for tag in message.tag, ANY_TAG:
+            for source in message.source, None:
+                for receive in self.receives.get(((message.context, tag), source), ()):
+                    if message.source in receive.sources:
+                        if oldest is None or receive.number < oldest.number:
+                            oldest = receive
+                        break
+        if oldest is not None:
+            self.remove_receive(oldest)
+        return oldest
+
+
+class _Buffer:
+    """What one device has sent and nobody has read."""
+
+    def __init__(self) -> None:
+        self._bytes = self._count = 0  # of the messages that fit
+        self._held: OrderedDict[Message, _Send] = OrderedDict()  # the others, oldest first
+
+    def add(self, message: Message, send: _Send, limits: Transport) -> bool:
+        """Return whether the message fits. If not, `send` is held until it does, or is read."""
+        if self._count < limits.buffer_messages and (
+            self._bytes + message.nbytes <= limits.buffer_bytes
+        ):
+            self._bytes += message.nbytes
+            self._count += 1
+            return True
+        self._held[message] = send
+        return False
+
+    def remove(self, message: Message, limits: Transport) -> list[_Send]:
+        """Note that a message has been read, and return the sends that are done for that."""
+        if message in self._held:
+            return [self._held.pop(message)]
+        self._bytes -= message.nbytes
+        self._count -= 1
+        done = []
+        # The newest goes first, because only it can be a send that blocks its device.
+        while self._held and self.add(*(newest := self._held.popitem()), limits):
+            done.append(newest[1])
+        return done

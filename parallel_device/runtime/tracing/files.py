@@ -61,17 +61,30 @@ def _write(file: Path, recorder: Recorder, topology: Topology) -> None:
 
 def _chrome_json(events: list[Event], dropped: int, topology: Topology) -> str:
     zero = events[0].start if events else 0.0
-    tracks = [
-        {"ph": "M", "name": "thread_name", "pid": 1, "tid": rank + 1, "args": {"name": label}}
-        for rank, label in enumerate(topology.labels)
-    ]
+    count = topology.size
+
+    def track_of(event: Event) -> int:
+        # The slices of a track must nest, so each row of operations is a track of its own.
+        return event.rank + 1 + (count * (event.depth + 1) if event.kind == "operation" else 0)
+
+    def about(track: int, key: str, **args: Any) -> dict[str, Any]:
+        return {"ph": "M", "name": key, "pid": 1, "tid": track, "args": args}
+
+    tracks = [about(rank + 1, "thread_name", name=n) for rank, n in enumerate(topology.labels)]
+    if beside := {track_of(event): event.rank for event in events if event.kind == "operation"}:
+        for track, rank in beside.items():
+            tracks.append(about(track, "thread_name", name=f"{topology.labels[rank]} operations"))
+        order = sorted(
+            [*range(1, count + 1), *beside], key=lambda track: ((track - 1) % count, track)
+        )
+        tracks += (about(t, "thread_sort_index", sort_index=i) for i, t in enumerate(order))
 
     def slice_of(event: Event) -> dict[str, Any]:
         # Both ends are rounded to nanoseconds, and not the length, so that slices still nest.
         start, end = (round((time - zero) * 1e9) for time in (event.start, event.end))
         args: dict[str, Any] = {"step": event.step_id, "state": event.ending}
         args |= {"line": stacks.show(event.site), "detail": event.detail}
-        place = {"pid": 1, "tid": event.rank + 1, "ts": start / 1e3, "dur": (end - start) / 1e3}
+        place = {"pid": 1, "tid": track_of(event), "ts": start / 1e3, "dur": (end - start) / 1e3}
         return {"ph": "X", "name": event.name, "cat": event.kind, **place, "args": args}
 
     # One at a time, because as dicts they take several times the memory of their text.

@@ -1,0 +1,59 @@
+"""How time passes for the devices of a step."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
+
+from device_thread.gate import Gate
+from parallel_device.runtime.failures.records import CallRecord
+from parallel_device.runtime.operation import Operation
+
+
+class Wait:
+    """One stay of one device in `call`, until any of `operations` is done.
+
+    Each has a gate of its own, so a wake-up that comes late or twice reaches nobody.
+    """
+
+    error: Callable[[], BaseException] | None = None  # set before the wake-up, in a deadlock
+
+    def __init__(
+        self, call: CallRecord, operations: Collection[Operation[Any]], clock: "Clock"
+    ) -> None:
+        self.call = call
+        self.operations = operations
+        self.clock = clock
+        self.gate = Gate()
+
+
+class Clock:
+    """This one is the real clock, on which a device that waits blocks its thread."""
+
+    def now(self, rank: int | None) -> float:
+        """A device's time in seconds, or for `None` the latest time that any has reached."""
+        return time.monotonic()
+
+    def park(self, wait: Wait, seconds: float) -> bool:
+        """Block the calling device until `wake`, which may have come. False if time ran out."""
+        if seconds < math.inf:
+            return wait.gate.wait(seconds)
+        wait.gate.park()
+        return True
+
+    def wake(self, wait: Wait, cause: Operation[Any] | None) -> None:
+        """End a `park`, because of one of its operations or of a stop. Under the step's lock."""
+        wait.gate.open()
+
+    def give_way(self, rank: int, sought: Hashable) -> None:
+        """Let the others run, because the calling device has polled for something in vain."""
+        time.sleep(0)  # lets go of the GIL
+
+    def spend(self, rank: int, seconds: float, flops: float, nbytes: float) -> None:
+        """Charge the calling device for declared computation. Real work takes its own time."""
+
+    def stop(self) -> None:
+        """Cut short all that is due later. Under the step's lock, and perhaps more than once."""
+
+
+REAL_CLOCK = Clock()

@@ -1,0 +1,81 @@
+"""What is remembered of calls, devices and steps, so that a failure can be explained."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from device_thread.errors import Precedence
+from parallel_device.rules.mesh import Over
+from parallel_device.rules.rule import Rule, spell
+from parallel_device.rules.topology import Topology
+from parallel_device.runtime.failures import stacks
+
+RECENT_CALLS = 16
+
+
+class CallRecord:
+    """One library call in device code. It outlives the call, so it holds none of the data."""
+
+    rule: Rule | None = None  # of a collective
+    options: Mapping[str, Any] = MappingProxyType({})  # of any other call
+    over: Over = None
+    label: str | None = None
+    started = False  # by `start`, so that the caller goes on without its result
+    awaits: "CallRecord | None" = None  # the started call that this one waits for
+
+    def __init__(self, rank: int, name: str, site: stacks.Site | None) -> None:
+        self.rank = rank
+        self.name = name
+        self.site = site
+
+    @property
+    def place(self) -> str:
+        """The user's line, and for a wait also the line that started the operation."""
+        started = f", started at {stacks.show(self.awaits.site)}" if self.awaits else ""
+        return stacks.show(self.site) + started
+
+    def __str__(self) -> str:
+        if self.awaits is not None:
+            return self.name
+        options = self.rule.options() if self.rule else self.options
+        return spell(self.name, {**options, "over": self.over, "label": self.label})
+
+
+class MemberRecord:
+    """How one device has fared in a step."""
+
+    rank: int
+    # Written by its own thread:
+    recent: deque[CallRecord]
+    cancelled_in: CallRecord | None = None  # where it first received `Cancelled`
+    caught = False  # device code swallowed `error`
+    # Written under the step's lock:
+    error: BaseException | None = None
+    precedence = 0  # of `error`
+    abandoned = False
+    stack: stacks.Stack | None = None  # where it was when time ran out
+
+
+class StepRecord(Protocol):
+    """How a step that is over has fared."""
+
+    topology: Topology
+    origin: stacks.Site | None  # the host's line
+    errors: list[tuple[Precedence, BaseException]]  # those that belong to no one device
+
+    @property
+    def members(self) -> Sequence[MemberRecord]:
+        """Its devices, by rank. There are none if it never began."""
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+
+    @property
+    def depth(self) -> int:
+        """How many steps of other devices enclose it."""
+
+    @property
+    def reason(self) -> object:
+        """What the caller's manager was cancelled with, if it was."""

@@ -1,0 +1,70 @@
+"""A call that has been posted. Everything that device code can wait for is one."""
+
+from collections.abc import Callable, Collection, Set
+from typing import Any, ClassVar, Generic, TypeVar, cast
+
+from parallel_device.runtime.failures.records import CallRecord
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Operation(Generic[T]):
+    """A call with its result or its error, once it is done. It belongs to the calling device.
+
+    Whoever ends it sets `result` or `error`, and then has the step `complete` it.
+    """
+
+    can_cancel: ClassVar[bool] = False
+    remedy: ClassVar[str | None] = None
+    """What to do about a deadlock with this operation in it, if the usual advice does not fit."""
+
+    result: Any = None
+    error: Callable[[], BaseException] | None = None  # makes one, since raising changes it
+    # Written under the step's lock, and also read without it:
+    done = False
+    under_way = False  # it will end whatever the siblings do, so a wait for it is no deadlock
+    work: Callable[[], None] | None = None  # what its device can do for it, and then clears
+    # Its device's own:
+    _conversions: tuple[Callable[[Any], Any], ...] = ()
+
+    def __init__(self, call: CallRecord) -> None:
+        self.call = call
+
+    def then(self, convert: Callable[[T], U]) -> "Operation[U]":
+        """Have the result pass through `convert`, once, when its device first asks for it."""
+        self._conversions += (convert,)
+        return cast("Operation[U]", self)
+
+    def outcome(self) -> T:
+        """Return the result or raise the error of an operation that is done."""
+        __tracebackhide__ = True
+        if self.error is not None:
+            raise self.error()
+        for convert in self._conversions:
+            self.result = convert(self.result)
+            self._conversions = self._conversions[1:]
+        result: T = self.result
+        return result
+
+    def cancel(self) -> bool:
+        """Withdraw it if it has not matched, and say whether that worked."""
+        return False
+
+    # The step asks the rest, under its lock, of an operation that a device waits for.
+
+    def awaited(self) -> Collection[int]:
+        """The ranks that have yet to do their part."""
+        return ()
+
+    def is_hopeless(self, returned: Set[int]) -> bool:
+        """Whether it can never end, now that these ranks have returned."""
+        return False
+
+    def mismatch(self) -> str | None:
+        """The text of a `MismatchError` that explains a hopeless wait better than a deadlock."""
+        return None
+
+    def is_in_use(self) -> bool:
+        """Whether others work on its buffers, so that its device must wait even after a stop."""
+        return False

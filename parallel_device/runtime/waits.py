@@ -1,0 +1,183 @@
+"""The one place where device code blocks, and so the one that sees deadlocks."""
+
+import math
+import threading
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+from device_thread.errors import Cancelled, DeadlockError, MismatchError
+from parallel_device.rules.topology import Topology
+from parallel_device.runtime.clock import REAL_CLOCK, Clock, Wait
+from parallel_device.runtime.failures import diagnosis
+from parallel_device.runtime.failures.records import CallRecord, MemberRecord
+from parallel_device.runtime.observer import Observer
+from parallel_device.runtime.operation import Operation
+
+__tracebackhide__ = True  # pytest shows the user's call instead
+
+
+class Waits:
+    """The side of a step that operations see: who waits for what, and who has returned.
+
+    A device that brings an operation about tells the step before it blocks or returns itself. So
+    when all unfinished devices are blocked, nothing more can happen, and no timer is needed.
+    """
+
+    # Set before any device runs:
+    members: Sequence[MemberRecord] = ()
+    clock: Clock = REAL_CLOCK
+    observers: tuple[Observer, ...] = ()
+
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        # Guards the fields below; `stopped` and `returned` are also read without it. The matcher's
+        # and the clock's locks may be taken under it, and never the other way round.
+        self._lock = threading.Lock()
+        self.stopped = False
+        self.returned: set[int] = set()
+        self._unfinished = 0
+        self._parked: dict[int, Wait] = {}  # by rank; whoever removes one owes it the wake-up
+        self._blocked: dict[int, Wait] = {}  # those of them that only a sibling can end
+
+    # What a device does with its own operations
+
+    def wait(
+        self,
+        call: CallRecord,
+        operations: Collection[Operation[Any]],
+        seconds: float = math.inf,
+        clock: Clock | None = None,
+    ) -> Operation[Any] | None:
+        """Return one of `operations` that is done, or `None` after `seconds`.
+
+        Meanwhile the device does whatever work they have. A stop raises `Cancelled`.
+        """
+        while True:
+            for operation in operations:
+                if operation.done:
+                    return operation
+                if operation.work is not None:
+                    self.poll(operation)
+                    break
+            else:
+                if not self._park(Wait(call, operations, clock or self.clock), seconds):
+                    return None
+
+    def poll(self, operation: Operation[Any]) -> bool:
+        """Do the operation's work, if it has any, and return whether it is done."""
+        work, operation.work = operation.work, None
+        if work is not None:
+            work()
+        return operation.done
+
+    # What anybody may do with them
+
+    def complete(self, operations: Sequence[Operation[Any]]) -> None:
+        """Make operations done, all at once, and wake those who wait for them."""
+        for observer in self.observers:
+            observer.on_complete(operations)
+        with self._lock:
+            for operation in operations:
+                operation.done, operation.work = True, None
+                wait = self._parked.get(operation.call.rank)
+                if wait is not None and operation in wait.operations:
+                    self._wake(wait, operation)
+
+    def hand_out(
+        self, operations: Sequence[Operation[Any]], work: Callable[[], None], most: int
+    ) -> None:
+        """Offer `work` to the operations' devices, and wake up to `most` that wait for them."""
+        with self._lock:
+            for operation in operations:
+                operation.work = None if operation.done else work
+                wait = self._parked.get(operation.call.rank)
+                if most and wait is not None and operation in wait.operations:
+                    most -= 1
+                    self._wake(wait, operation)
+
+    def set_under_way(self, operations: Sequence[Operation[Any]]) -> None:
+        """Note that operations have matched, and that time alone will complete them."""
+        with self._lock:
+            for operation in operations:
+                operation.under_way = True
+                wait = self._blocked.get(operation.call.rank)
+                if wait is not None and operation in wait.operations:
+                    del self._blocked[operation.call.rank]
+
+    def blocked(self) -> list[tuple[int, tuple[str, str]]]:
+        """The rows of a table that say what each blocked device waits for."""
+        with self._lock:
+            return [(rank, self._row(wait)) for rank, wait in self._blocked.items()]
+
+    def _park(self, wait: Wait, seconds: float) -> bool:
+        """Block until it is worth looking at the operations again. False if time ran out."""
+        rank, operations = wait.call.rank, wait.operations
+        with self._lock:
+            needs_sibling = bool(operations) and not self.stopped
+            for operation in operations:
+                if operation.done or operation.work is not None:
+                    return True
+                needs_sibling = needs_sibling and not operation.under_way
+            if self.stopped and not any(each.is_in_use() for each in operations):
+                raise Cancelled
+            self._parked[rank] = wait
+            if needs_sibling:
+                self._blocked[rank] = wait
+                if len(self._blocked) == self._unfinished or operation.is_hopeless(self.returned):
+                    self._end_hopeless_waits()
+        if not wait.clock.park(wait, seconds):
+            with self._lock:
+                return self._parked.pop(rank, None) is None  # it may have been woken just now
+        if wait.error is not None:
+            raise wait.error()
+        return True
+
+    # The rest runs under the lock.
+
+    def _wake(self, wait: Wait, cause: Operation[Any] | None) -> None:
+        # The wake-up comes first: if Ctrl-C cuts this short on the host, a repeat still finds it.
+        wait.clock.wake(wait, cause)
+        self._blocked.pop(wait.call.rank, None)
+        del self._parked[wait.call.rank]
+
+    def _halt(self) -> None:
+        self.stopped = True
+        for wait in list(self._parked.values()):
+            self._wake(wait, None)
+        self.clock.stop()
+
+    def _end_hopeless_waits(self) -> None:
+        stuck = list(self._blocked.values())
+        if len(stuck) < self._unfinished:
+            stuck = [w for w in stuck if all(op.is_hopeless(self.returned) for op in w.operations)]
+        if not stuck:
+            return
+        error = self._explain(stuck)
+        # Each raises it from its own call, so that the traceback shows the user's line.
+        for wait in stuck:
+            wait.error = error
+            for operation in wait.operations:
+                operation.error, operation.done = error, True
+            self._wake(wait, None)
+        self._halt()
+
+    def _explain(self, stuck: list[Wait]) -> Callable[[], BaseException]:
+        waits = sorted(stuck, key=lambda wait: wait.call.rank)
+        operations = [operation for wait in waits for operation in wait.operations]
+        for operation in operations:
+            if text := operation.mismatch():
+                return partial(MismatchError, text)
+        awaited = {rank for operation in operations for rank in operation.awaited()}
+        text = diagnosis.explain_deadlock(
+            self.topology,
+            {wait.call.rank: self._row(wait) for wait in waits},
+            [self.members[rank] for rank in awaited & self.returned],
+            next((operation.remedy for operation in operations if operation.remedy), None),
+        )
+        return partial(DeadlockError, text)
+
+    def _row(self, wait: Wait) -> tuple[str, str]:
+        awaited = {rank for operation in wait.operations for rank in operation.awaited()}
+        calls = [operation.call for operation in wait.operations]
+        return diagnosis.waiting_row(self.topology, wait.call, calls, awaited)
