@@ -15,14 +15,18 @@ T = TypeVar("T")
 def current_member(call: str) -> Member:
     """The device on which the library function `call` was called."""
     member = this_thread.member
-    if member is None:
-        raise FailedPreconditionError(
-            f"{call} works only in device code, on the device's own thread. "
-            "Call it inside a function that you pass to device.execute."
-        )
-    if member.abandoned:
-        raise Cancelled
+    if member is None or member.abandoned:
+        raise _no_device(call)
     return member
+
+
+def _no_device(call: str) -> BaseException:
+    if this_thread.member is not None:
+        return Cancelled()  # its thread was abandoned, and its step is over
+    return FailedPreconditionError(
+        f"{call} works only in device code, on the device's own thread. "
+        "Call it inside a function that you pass to device.execute."
+    )
 
 
 def identified_member(call: str) -> Member:
@@ -37,7 +41,10 @@ class Call(CallRecord):
     """A call that is being made, as a context manager. An error in its block fails the step."""
 
     def __init__(self, name: str) -> None:
-        self.member = member = current_member(name)
+        member = this_thread.member
+        if member is None or member.abandoned:
+            raise _no_device(name)
+        self.member = member
         self.rank = member.rank
         self.name = name
         # `execute(pdev.all_reduce, t)` has no line on the device, so the host's stands in.
@@ -52,6 +59,10 @@ class Call(CallRecord):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self.end(error)
+
+    def end(self, error: BaseException | None) -> None:
+        """Tell the observers that the call is over, and fail the step if it raises `error`."""
         member = self.member
         for observer in member.step.observers:
             observer.on_call_end(self, error)

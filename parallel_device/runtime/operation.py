@@ -1,7 +1,7 @@
 """A call that has been posted. Everything that device code can wait for is one."""
 
 from collections.abc import Callable, Collection, Set
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar
 
 from parallel_device.runtime.failures.records import CallRecord
 
@@ -31,10 +31,10 @@ class Operation(Generic[T]):
     def __init__(self, call: CallRecord) -> None:
         self.call = call
 
-    def then(self, convert: Callable[[T], U]) -> "Operation[U]":
+    def then(self: "Operation[Any]", convert: Callable[[Any], U]) -> "Operation[U]":
         """Have the result pass through `convert`, once, when its device first asks for it."""
         self._conversions += (convert,)
-        return cast("Operation[U]", self)
+        return self
 
     def outcome(self) -> T:
         """Return the result or raise the error of an operation that is done."""

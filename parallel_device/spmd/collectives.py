@@ -21,6 +21,8 @@ from parallel_device.runtime.operation import Operation
 from parallel_device.spmd.group_call import GroupCall
 from parallel_device.spmd.operations import startable
 
+_BARRIER, _NOTHING = assertions.Barrier(), np.zeros(())
+
 
 @startable
 def all_reduce(
@@ -226,7 +228,7 @@ def shift(
 def barrier(call: GroupCall, *, over: Over = None, label: str | None = None) -> Operation[None]:
     """Wait until every member has arrived."""
     call.join(over, label)
-    return call.post(assertions.Barrier(), 0)
+    return call.meet(call.offer(_BARRIER, _NOTHING))
 
 
 @startable
@@ -235,7 +237,7 @@ def assert_replicated(
 ) -> Operation[None]:
     """Raise `MismatchError` unless all `x` agree, naming the first element that differs."""
     call.join(over, label)
-    return call.post(assertions.AssertReplicated(), x)
+    return call.post(assertions.AssertReplicated(), x).then(lambda tree_of_nones: None)
 
 
 def _checked_weight(weight: Any, op: str) -> float:

@@ -42,7 +42,8 @@ class GroupCall(Call):
         if member.restriction is not None:
             raise member.restriction.refusal(self.name)
         self.matcher = step.matcher or step.open_matcher()
-        self.group = step.topology.mesh.group(member.rank, over)
+        mesh = step.topology.mesh
+        self.group = mesh.everyone if over is None else mesh.group(member.rank, over)
         return self.group
 
     def offer(self, rule: Rule, x: Any, in_place: bool = False, plain: bool = False) -> Offer:

@@ -107,6 +107,8 @@ def _post_receive(call: GroupCall, source: Any, tag: Any, takes: bool) -> Operat
 
 
 def _checked_tag(tag: Any) -> Tag:
+    if type(tag) is int:
+        return tag
     if tag is ANY_TAG:
         raise InvalidArgumentError(
             "ANY_TAG is for recv and probe. Send with an integer or a string."

@@ -39,8 +39,15 @@ def startable(
 
     @functools.wraps(post)
     def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
-        with GroupCall(name) as call:
-            return call.wait(post(call, *args, **kwargs))
+        call = GroupCall(name)  # as in a `with` block, but free unless it fails or is observed
+        try:
+            result = call.wait(post(call, *args, **kwargs))
+        except BaseException as error:
+            call.end(error)
+            raise
+        if call.member.step.observers:
+            call.end(None)
+        return result
 
     # `help` shows what users pass and get.
     signature = inspect.signature(post)

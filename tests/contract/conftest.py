@@ -5,7 +5,8 @@ A test that relies on something that not every backend has says so with `@pytest
 - "shared_memory": device code sees the host's own Python objects and memory;
 - "real_time": devices run at the same time as each other and as the host, on the real clock, so
   device code may block on an event that a sibling sets, or that the host sets after `submit`;
-- "many_devices": dozens of devices are cheap.
+- "many_devices": dozens of devices are cheap;
+- "operations": `start`, `probe` and `ANY_TAG` work.
 """
 
 import contextlib
@@ -17,8 +18,8 @@ from parallel_device.simulation import Simulator
 from tests.mpi.recycled import RecycledMpiDevice, lower_message_limit
 
 BACKENDS = {
-    "threads": (pdev.ParallelDevice, {"shared_memory", "real_time", "many_devices"}),
-    "simulator": (Simulator, {"shared_memory", "many_devices"}),
+    "threads": (pdev.ParallelDevice, {"shared_memory", "real_time", "many_devices", "operations"}),
+    "simulator": (Simulator, {"shared_memory", "many_devices", "operations"}),
     "mpi": (RecycledMpiDevice, {"real_time"}),
 }
 

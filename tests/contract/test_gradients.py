@@ -250,3 +250,33 @@ def test_without_autograd_the_import_names_the_extra():
     code = "import sys; sys.modules['autograd'] = None; import parallel_device.autodiff"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install '.[autodiff]'" in done.stderr
+
+
+@pytest.mark.needs("operations")
+def test_a_started_collective_of_a_traced_value_is_refused(make_device):
+    def loss(x):
+        return anp.sum(pdev.start(pdev.all_reduce, x).wait())
+
+    with pytest.raises(pdev.InvalidArgumentError, match="Call all_reduce itself, without start"):
+        make_device(2).execute(lambda: grad(loss)(np.ones(2)))
+
+
+@pytest.mark.needs("operations")
+def test_a_started_collective_of_a_constant_works_under_grad(make_device):
+    def loss(x, before):
+        inside = pdev.start(pdev.all_reduce, 3.0)
+        return pdev.all_reduce(x * before.wait()) * inside.wait()
+
+    def step():
+        return grad(loss)(1.0, pdev.start(pdev.all_reduce, 5.0))
+
+    assert make_device(2).collect(step) == [10 * 6 * 2] * 2
+
+
+@pytest.mark.needs("operations")
+def test_a_started_constant_does_not_match_a_siblings_traced_call(make_device):
+    def loss(x):
+        return pdev.all_reduce(x) if pdev.rank() else x * pdev.start(pdev.all_reduce, 1.0).wait()
+
+    with pytest.raises(pdev.MismatchError, match="started"):
+        make_device(2).execute(lambda: grad(loss)(1.0))

@@ -178,3 +178,18 @@ def test_an_error_on_the_way_to_or_from_a_worker_is_placed_at_the_users_line():
         assert_placed(ImportError, Unloadable)
         assert_placed(pdev.UnavailableError, os._exit, 1)
         assert_placed(pdev.UnavailableError, int)
+
+
+def test_started_operations_are_refused_and_the_workers_live_on():
+    calls = [
+        ("start", lambda: pdev.start(pdev.all_reduce, 1)),
+        ("start", lambda: pdev.start(pdev.send, 1, 0)),
+        ("start", lambda: pdev.start(pdev.recv)),
+        ("probe", pdev.probe),
+        ("ANY_TAG", lambda: pdev.recv(tag=pdev.ANY_TAG)),
+    ]
+    with MpiDevice(2) as device:
+        for name, call in calls:
+            with pytest.raises(pdev.FailedPreconditionError, match=f"{name} .*on an MpiDevice"):
+                device.execute(call)
+        assert device.collect(pdev.all_reduce, 1) == [2, 2]

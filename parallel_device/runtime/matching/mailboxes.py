@@ -53,9 +53,7 @@ class Mailboxes:
                 inbox.add_message(message)
                 if not self._buffers[message.source].add(message, send, self._transport):
                     done = []
-        if receive is not None and self._deliver(message, receive):
-            done.append(receive)
-        self._step.complete(done)
+        self._deliver(message, receive, done)
         return send
 
     def receive(
@@ -74,9 +72,7 @@ class Mailboxes:
             if takes:
                 inbox.remove_message(message)
                 done += self._buffers[message.source].remove(message, self._transport)
-        if self._deliver(message, receive):
-            done.append(receive)
-        self._step.complete(done)
+        self._deliver(message, receive, done)
         return receive
 
     def withdraw(self, receive: "_Receive") -> bool:
@@ -102,9 +98,15 @@ class Mailboxes:
             self._inboxes.clear()
             self._buffers.clear()
 
-    def _deliver(self, message: Message, receive: "_Receive") -> bool:
-        receive.result = message
-        return self._transport.deliver_message(message, receive, receive.takes)
+    def _deliver(
+        self, message: Message, receive: "_Receive | None", done: list[Operation[Any]]
+    ) -> None:
+        """Hand the message over if it has a receive, and complete what is done."""
+        if receive is not None:
+            receive.result = message
+            if self._transport.deliver_message(message, receive, receive.takes):
+                done.append(receive)
+        self._step.complete(done)
 
     def _unread_error(self, messages: list[Message]) -> MismatchError:
         sends = [message.call for message in messages]
@@ -155,7 +157,10 @@ class _Receive(Operation[Message]):
         return [source for source in self.sources if source != self.call.rank]
 
     def is_hopeless(self, returned: Set[int]) -> bool:
-        return all(source == self.call.rank or source in returned for source in self.sources)
+        for source in self.sources:
+            if source not in returned and source != self.call.rank:
+                return False
+        return True
 
 
 class _Inbox:

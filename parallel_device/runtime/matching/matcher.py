@@ -42,27 +42,13 @@ class Matcher(ABC):
         """The step is over. Let go of all that never matched."""
 
 
-class LocalMatcher(Matcher):
-    """Matches the calls of devices that are all in this process."""
+class LocalMatcher(Meetings, Mailboxes, Matcher):
+    """Matches the calls of devices that are all in this process. Its halves share nothing."""
 
     def __init__(self, step: Waits, transport: Transport) -> None:
-        self._meetings = Meetings(step, transport)
-        self._mailboxes = Mailboxes(step, transport)
-
-    def meet(self, call: CallRecord, group: Group, offer: Offer) -> Operation[Any]:
-        return self._meetings.meet(call, group, offer)
-
-    def send(self, message: Message) -> Operation[None]:
-        return self._mailboxes.send(message)
-
-    def receive(
-        self, call: CallRecord, group: Group, source: int | None, tag: Tag | AnyTag, takes: bool
-    ) -> Operation[Message]:
-        return self._mailboxes.receive(call, group, source, tag, takes)
-
-    def unread_by(self, rank: int) -> MismatchError | None:
-        return self._mailboxes.unread_by(rank)
+        Meetings.__init__(self, step, transport)
+        Mailboxes.__init__(self, step, transport)
 
     def close(self) -> None:
-        self._meetings.close()
-        self._mailboxes.close()
+        Meetings.close(self)
+        Mailboxes.close(self)
