@@ -5,19 +5,35 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from parallel_device.simulation.links import Phase
+
+_Shares: TypeAlias = tuple[tuple[int, float], ...]
+"""Links, each with the share of it that a transfer takes at full speed."""
 
 
 @dataclass(slots=True, eq=False)
 class _Transfer:
     phases: list[Phase]  # those to come, last first
     on_end: Callable[[float], None]
-    shares: dict[int, float] = field(default_factory=dict)  # of the links that it is using now
-    left: float = 0.0  # seconds of this phase, at full speed, as of `since`
-    since: float = 0.0
-    slowdown: float = 1.0
     event: int = -1  # the number of its one valid entry in the queue
+
+
+@dataclass(slots=True, eq=False)
+class _Flow:
+    """The transfers that load the same links alike. They slow down together, however many."""
+
+    shares: _Shares
+    since: float
+    progress: float = 0.0  # seconds at full speed that it has made good, as of `since`
+    slowdown: float = 1.0
+    ends: list[tuple[float, int, _Transfer]] = field(default_factory=list)  # a heap, by progress
+    event: int = -1
+
+    def catch_up(self, now: float) -> None:
+        self.progress += (now - self.since) / self.slowdown
+        self.since = now
 
 
 class Network:
@@ -28,15 +44,16 @@ class Network:
 
     def __init__(self) -> None:
         self._now = 0.0
-        self._queue: list[tuple[float, int, _Transfer]] = []
+        self._queue: list[tuple[float, int, _Transfer | _Flow]] = []
         self._numbers = itertools.count()  # ties never depend on identity
-        self._users: dict[int, dict[_Transfer, float]] = {}  # by link, with each one's share
+        self._flows: dict[_Shares, _Flow] = {}
+        self._users: dict[int, dict[_Flow, float]] = {}  # by link, with each one's demand
         self._changed: dict[int, None] = {}  # links whose users have changed at `_now`
 
     def start(self, plan: Sequence[Phase], time: float, on_end: Callable[[float], None]) -> None:
         """Begin a transfer at `time`. `advance` calls `on_end` with the time at which it ends."""
         transfer = _Transfer(list(reversed(plan)), on_end)
-        self._schedule(transfer, max(time, self._now) + (plan[0].latency if plan else 0))
+        self._schedule(transfer, max(time, self._now) + plan[0].latency)
 
     def next_time(self) -> float:
         """When the next event is due, or infinity."""
@@ -47,28 +64,46 @@ class Network:
 
     def advance(self) -> None:
         """Make the event of `next_time` happen."""
-        self._now, _, transfer = heapq.heappop(self._queue)
-        if not transfer.shares and transfer.phases:  # the latency is over
-            phase = transfer.phases.pop()
-            if phase.shares:
-                transfer.shares, transfer.left, transfer.since = (
-                    phase.shares,
-                    phase.seconds,
-                    self._now,
-                )
-                for link, share in phase.shares.items():
-                    self._users.setdefault(link, {})[transfer] = share
-                    self._changed[link] = None
-                return
-        for link in transfer.shares:
-            del self._users[link][transfer]
-            if self._users[link]:
-                self._changed[link] = None
-        transfer.shares = {}
+        self._now, _, due = heapq.heappop(self._queue)
+        if isinstance(due, _Flow):
+            self._leave(due)
+        elif (phase := due.phases.pop()).shares:  # the latency is over
+            self._enter(due, phase)
+        else:
+            self._end_phase(due)
+
+    def _enter(self, transfer: _Transfer, phase: Phase) -> None:
+        shares = tuple(phase.shares.items())
+        flow = self._flows.setdefault(shares, _Flow(shares, self._now))
+        flow.catch_up(self._now)
+        heapq.heappush(flow.ends, (flow.progress + phase.seconds, next(self._numbers), transfer))
+        self._note_demand(flow)
+
+    def _leave(self, flow: _Flow) -> None:
+        flow.progress, flow.since, ended = flow.ends[0][0], self._now, []
+        while flow.ends and flow.ends[0][0] == flow.progress:
+            ended.append(heapq.heappop(flow.ends)[2])
+        self._note_demand(flow)
+        for transfer in ended:
+            self._end_phase(transfer)
+
+    def _end_phase(self, transfer: _Transfer) -> None:
         if transfer.phases:
             self._schedule(transfer, self._now + transfer.phases[-1].latency)
         else:
             transfer.on_end(self._now)
+
+    def _note_demand(self, flow: _Flow) -> None:
+        if not flow.ends:
+            del self._flows[flow.shares]
+        for link, share in flow.shares:
+            users = self._users.setdefault(link, {})
+            if flow.ends:
+                users[flow] = share * len(flow.ends)
+            else:
+                del users[flow]
+            if users:
+                self._changed[link] = None
 
     def _first(self) -> float:
         queue = self._queue
@@ -76,17 +111,17 @@ class Network:
             heapq.heappop(queue)
         return queue[0][0] if queue else math.inf
 
-    def _schedule(self, transfer: _Transfer, time: float) -> None:
-        transfer.event = next(self._numbers)
-        heapq.heappush(self._queue, (time, transfer.event, transfer))
+    def _schedule(self, due: _Transfer | _Flow, time: float) -> None:
+        due.event = next(self._numbers)
+        heapq.heappush(self._queue, (time, due.event, due))
 
     def _share_out(self) -> None:
         affected = dict.fromkeys(user for link in self._changed for user in self._users[link])
         self._changed.clear()
-        links = {link for transfer in affected for link in transfer.shares}
+        links = {link for flow in affected for link, _ in flow.shares}
         demand = {link: math.fsum(self._users[link].values()) for link in links}
-        for transfer in affected:
-            done = (self._now - transfer.since) / transfer.slowdown
-            transfer.left, transfer.since = max(0.0, transfer.left - done), self._now
-            transfer.slowdown = max(1.0, *map(demand.__getitem__, transfer.shares))
-            self._schedule(transfer, self._now + transfer.left * transfer.slowdown)
+        for flow in affected:
+            flow.catch_up(self._now)
+            flow.slowdown = max(1.0, *[demand[link] for link, _ in flow.shares])
+            left = max(0.0, flow.ends[0][0] - flow.progress)
+            self._schedule(flow, self._now + left * flow.slowdown)
