@@ -59,7 +59,7 @@ class CancellationManager:
         self._waiters: list[Gate] = []  # of `wait`
         self._running = False  # cancelled, and the callbacks have yet to finish
         self._settling: list[Gate] = []  # of `deregister`, waiting for them
-        # A dead child's entry is popped by the collector, without the lock: that is one step.
+        # A dead child's entry is popped by the collector, without the lock: that is atomic.
         self._children: dict[int, weakref.ref[CancellationManager]] = {}
         if parent is not None and not parent._adopt(self):
             self._cancelled, self._reason = True, parent._reason

@@ -13,7 +13,7 @@ _SIGNAL_INTERVAL = 0.1
 class Gate:
     """A wake-up call for one waiter. It is remembered if it comes before the wait.
 
-    Unlike `threading.Event`, each operation is a single step, which Ctrl-C cannot cut in half.
+    Unlike `threading.Event`, each operation is atomic, so Ctrl-C cannot cut it in half.
     """
 
     __slots__ = ("_lock",)

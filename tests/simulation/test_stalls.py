@@ -203,7 +203,7 @@ def test_ctrl_c_on_any_line_of_the_watchdog_leaves_somebody_with_the_turn(monkey
 
 def test_ctrl_c_on_any_line_of_the_closing_of_a_step_loses_no_time(monkeypatch):
     close = VirtualTime.close
-    monkeypatch.setattr(VirtualTime, "close", lambda pace: interrupter.call(close, pace))
+    monkeypatch.setattr(VirtualTime, "close", lambda clock: interrupter.call(close, clock))
     for number in itertools.count():
         interrupter = Interrupter(number)
         with Simulator(3, blas_threads=None) as device:
