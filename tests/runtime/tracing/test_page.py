@@ -146,7 +146,7 @@ def test_a_real_failure_is_found_before_an_error_that_was_caught(show, tmp_path)
     page = show()
     page.click("#failure")
     details = page.text_content("#selection")
-    assert details.startswith("divide · failed\nCPU:1 · step 0 · test_trace_page.py:")
+    assert details.startswith("divide · failed\nCPU:1 · step 0 · test_page.py:")
     assert details.endswith("ZeroDivisionError: division by zero")
     page.click("#failure")
     assert page.text_content("#selection").startswith("caught")
@@ -202,5 +202,5 @@ def test_an_empty_trace_says_so_and_a_section_shows_its_chart(show):
 
 
 def test_the_page_is_loaded_only_when_it_is_used():
-    code = "import sys, parallel_device.cli; print([m for m in sys.modules if 'trace_page' in m])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+    code = f"import sys, parallel_device.cli; print({render.__module__!r} in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
