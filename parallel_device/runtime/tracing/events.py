@@ -67,6 +67,11 @@ class Recorder:
             self._events.append(event)
             self._count += 1
 
+    def discard(self, span: Unfinished) -> None:
+        """Forget an open span that has come to nothing."""
+        with self._lock:
+            self._open.discard(span)
+
     def add(self, event: Event) -> None:
         """Record an event from another process, which began after all that are here."""
         with self._lock:

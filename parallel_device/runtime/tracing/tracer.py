@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any
 
-from device_thread.errors import Cancelled, brief
+from device_thread.errors import Cancelled, CancelledError, brief
 from parallel_device.runtime.clock import Clock, Wait
 from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.failures.records import CallRecord
@@ -81,7 +81,7 @@ class Tracer(Observer):
     def on_call(self, call: CallRecord) -> None:
         name = f"start {call.name}" if call.started else call.name
         self.open(Span(self, call.rank, "call", name, call.site, call))
-        if call.started:
+        if call.started:  # before it is posted, because from then on a sibling may end it
             self.open(Span(self, call.rank, "operation", call.name, call.site, call))
 
     def on_call_end(self, call: CallRecord, error: BaseException | None) -> None:
@@ -89,13 +89,18 @@ class Tracer(Observer):
             if span.call is call:
                 self.close(span, *_ending(error))
                 break
-        if error is not None:
-            self._end_operation(call, "cancelled")
+        # A start that raises has made no operation.
+        if error is not None and (refused := self._take_operation(call)):
+            for recorder in self._recorders:
+                recorder.discard(refused)
 
     def on_complete(self, operations: Sequence[Operation[Any]]) -> None:
         for operation in operations:
-            if operation.call.started:
-                self._end_operation(operation.call, "cancelled" if operation.error else "ok")
+            if operation.call.started and (span := self._take_operation(operation.call)):
+                error = operation.error() if operation.error else None
+                ending = _ending(Cancelled() if isinstance(error, CancelledError) else error)
+                # With measured compute, a device's own clock can be ahead of the simulation's.
+                self._record([span], max(span.start, self.step.clock.now(None)), *ending)
 
     def open(self, span: "Span") -> None:
         """Begin a span, on its device's thread."""
@@ -119,11 +124,10 @@ class Tracer(Observer):
             end = self.step.clock.now(span.rank)
         self._record(reversed(closed), end, ending, error)
 
-    def _end_operation(self, call: CallRecord, ending: Ending) -> None:
+    def _take_operation(self, call: CallRecord) -> "Span | None":
+        """The span of a started call, for the one thread that gets to end it."""
         with self._lock:
-            span = self._operations[call.rank].pop(call, None)
-        if span is not None:
-            self._record([span], max(span.start, self.step.clock.now(None)), ending)
+            return self._operations[call.rank].pop(call, None)
 
     def _close_all(self, rank: int, of_operations: Ending, ending: Ending, error: str = "") -> None:
         with self._lock:
