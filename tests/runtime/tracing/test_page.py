@@ -10,6 +10,7 @@ import pytest
 import parallel_device as pdev
 from parallel_device.runtime.tracing.events import Event
 from parallel_device.runtime.tracing.page import Section, render
+from parallel_device.simulation import Simulator
 
 # The middle of a patch of the canvas that has the colour which the legend gives to a look.
 FIND = """async (look) => {
@@ -107,7 +108,67 @@ def test_each_kind_of_time_has_its_legends_colour_and_its_details(show):
         assert hover(page, "call").endswith("all_reduce(op='max')")
         assert hover(page, "wait").startswith("waiting in all_reduce")
         assert hover(page, "failed").startswith("gather · failed")
-    assert page.is_hidden("#notice")
+    assert page.is_hidden("#notice") and page.is_hidden("#operations")
+
+
+def test_operations_lie_below_a_lane_and_leave_the_rest_as_it_was(show):
+    events = [
+        event("step", "train", 0, 10),
+        event("span", "backward", 1, 5, 1),
+        event("operation", "all_reduce", 2, 9, detail="all_reduce(op='max')"),
+        event("call", "wait for all_reduce", 5, 9, 1),
+        event("wait", "wait", 6, 8, 2),
+    ]
+    page = show(events)
+    assert page.is_visible("#operations")
+    assert page.text_content("#summary") == "1 device, 5 events, 10.0 s"
+    assert page.evaluate("trace.lanes.map((lane) => lane.waited / lane.busy)") == [0.2]
+    for compact in False, True:
+        page.set_checked("#compact", compact)
+        assert hover(page, "operation") == (
+            "started all_reduce\nCPU:0 · step 0 · 7.00 s from 2.00 s\nall_reduce(op='max')"
+        )
+        assert hover(page, "span").startswith("backward")
+        assert hover(page, "wait").startswith("waiting for all_reduce")
+        assert page.evaluate(FIND, "operation")[1] > page.evaluate(FIND, "wait")[1]
+
+
+def test_operations_beyond_four_rows_share_the_last_and_the_latest_is_on_top(show):
+    events = [event("step", "train", 0, 10)]
+    events += [event("operation", f"op{row}", 0, 10, row) for row in range(4)]
+    height = show(events).locator("#extent").bounding_box()["height"]
+    events += [event("operation", "op4", 2, 6, 4), event("operation", "op5", 4, 8, 5)]
+    page = show(events)
+    assert page.locator("#extent").bounding_box()["height"] == height
+    left, top = page.evaluate(FIND, "operation")
+    titles = []
+    for second in 1, 3, 5, 7, 9:
+        page.mouse.move(left + second * (970 - left) / 10, top + 18)
+        titles.append(page.text_content("#tooltip").splitlines()[0])
+    assert titles == [f"started op{row}, beside 5 others" for row in (3, 4, 5, 5, 3)]
+    page.mouse.down()
+    page.mouse.up()
+    assert page.text_content("#selection").endswith("10.0 s from 0 ns")
+
+
+def test_10_000_open_operations_fit_the_band(show):
+    receives = [event("operation", "recv", at, 20_000 - at, at) for at in range(10_000)]
+    page = show([event("step", "train", 0, 20_000), *receives])
+    assert page.locator("#extent").bounding_box()["height"] < 100
+    assert hover(page, "operation").startswith("started recv, beside 9,999 others")
+
+
+def test_a_withdrawn_receive_is_no_failure(show, tmp_path):
+    def step():
+        receive = pdev.start(pdev.recv)
+        pdev.work(1)
+        receive.cancel()
+
+    with Simulator(1) as device, device.trace(tmp_path / "run.html"):
+        device.execute(step)
+    page = show()
+    assert hover(page, "cancelled").startswith("started recv · cancelled")
+    assert page.is_hidden("#failure")
 
 
 def test_the_wheel_zooms_a_drag_pans_and_fit_undoes_both(show):

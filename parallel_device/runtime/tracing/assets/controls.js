@@ -136,6 +136,7 @@ new ResizeObserver(refresh).observe(scroller);
 element("compact").checked = view.compact;
 element("summary").textContent =
   `${counted(trace.lanes.length, "device")}, ${counted(trace.count, "event")}, ${showTime(trace.length)}`;
+element("operations").hidden = !trace.bandRows;
 element("failure").hidden = !trace.failures.length;
 element("failure").textContent = "Go to failure";
 element("notice").hidden = trace.count > 0 && !trace.dropped;

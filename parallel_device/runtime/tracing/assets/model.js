@@ -1,18 +1,28 @@
 // The recording, arranged for drawing and searching. Times are in nanoseconds.
 "use strict";
 
-const LOOKS = { step: "compute", span: "span", chunk: "span", call: "call", wait: "wait" };
+const LOOKS = { step: "compute", span: "span", chunk: "span", call: "call", wait: "wait", operation: "operation" };
+const MAX_BAND_ROWS = 4; // further operations share the last row
 const ENDINGS = { ok: "", failed: "failed", cancelled: "cancelled", running: "still running" };
 const UNITS = [[3.6e12, "h"], [6e10, "min"], [1e9, "s"], [1e6, "ms"], [1e3, "\u00b5s"], [1, "ns"]];
 
 function load({ labels, dropped, texts, rows }) {
-  const lanes = labels.map((label) => ({ label, open: [], tracks: new Map(), busy: 0, waited: 0 }));
-  const events = rows.map(([rank, depth, step, start, end, ...indices]) => {
+  const lanes = labels.map((label) => ({ label, open: [], tracks: new Map(), operations: [], busy: 0, waited: 0 }));
+  const events = []; // those that nest, which operations do not
+  let [length, rowCount, bandRows] = [0, 1, 0];
+  for (const [rank, depth, step, start, end, ...indices] of rows) {
     const [kind, ending, name, line, detail] = indices.map((index) => texts[index]);
-    const { open } = lanes[rank];
+    const look = ending === "ok" ? LOOKS[kind] : ending;
+    const { open, operations } = lanes[rank];
+    length = Math.max(length, end);
+    if (kind === "operation") {
+      const row = Math.min(depth, MAX_BAND_ROWS - 1);
+      operations.push({ rank, row, step, start, end, kind, ending, name, line, detail, look });
+      bandRows = Math.max(bandRows, row + 1);
+      continue;
+    }
     open.length = depth;
     const parent = open[depth - 1];
-    const look = ending === "ok" ? LOOKS[kind] : ending;
     // An ending colours only the innermost event that has it, which is where it happened.
     if (ending !== "ok" && parent?.ending === ending) {
       if (ending !== "failed" || lastLine(parent.detail) === lastLine(detail)) {
@@ -24,12 +34,10 @@ function load({ labels, dropped, texts, rows }) {
     const row = kind === "wait" ? Math.max(depth - 1, 0) : depth;
     const event = { rank, depth, row, step, start, end, kind, ending, name, line, detail, look, parent };
     event.root = parent?.root ?? event;
-    return (open[depth] = event);
-  });
+    events.push((open[depth] = event));
+  }
 
   // A track's events share a depth, so they never overlap, and a look, so they can be blended.
-  let length = 0;
-  let rowCount = 1;
   for (const event of events) {
     const lane = lanes[event.rank];
     const key = `${event.depth} ${event.row} ${event.look}`;
@@ -37,13 +45,44 @@ function load({ labels, dropped, texts, rows }) {
     lane.tracks.get(key).push(event);
     if (event.depth === 0) lane.busy += event.end - event.start;
     if (event.kind === "wait") lane.waited += event.end - event.start;
-    length = Math.max(length, event.end);
     rowCount = Math.max(rowCount, event.row + 1);
   }
   for (const lane of lanes) {
     lane.tracks = [...lane.tracks.values()].sort((a, b) => a[0].depth - b[0].depth);
+    lane.band = bandOf(lane.operations);
   }
-  return { lanes, dropped, length, rowCount, count: events.length, failures: failuresOf(events) };
+  return { lanes, dropped, length, rowCount, bandRows, count: rows.length, failures: failuresOf(events) };
+}
+
+// The tracks that show a lane's operations. Where several share a row, the latest lies on top, so
+// a track holds only the pieces that are in sight, which never overlap.
+function bandOf(operations) {
+  const tracks = new Map();
+  for (let row = 0; row < MAX_BAND_ROWS; row++) {
+    const pile = [];
+    let from = 0;
+    const showUntil = (time) => {
+      while (pile.length) {
+        const whole = pile.at(-1);
+        const end = Math.min(whole.end, time);
+        if (end > from || whole.start === whole.end) {
+          const key = `${row} ${whole.look}`;
+          if (!tracks.has(key)) tracks.set(key, []);
+          tracks.get(key).push({ ...whole, start: from, end, whole });
+          from = end;
+        }
+        if (whole.end > time) break;
+        pile.pop();
+      }
+      from = time;
+    };
+    for (const operation of operations.filter((each) => each.row === row)) {
+      showUntil(operation.start);
+      pile.push(operation);
+    }
+    showUntil(Infinity);
+  }
+  return [...tracks.values()];
 }
 
 function lastLine(text) {
@@ -84,14 +123,26 @@ function counted(number, noun) {
   return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 }
 
+function waitingIn({ kind, name }) {
+  return kind === "call" && name.startsWith("wait for ") ? name.replace("wait", "waiting") : `waiting in ${name}`;
+}
+
+// A shared row can hide operations, so each one says how many others it overlaps.
+function titleOf(operation) {
+  const overlaps = (other) => other !== operation && other.start < operation.end && operation.start < other.end;
+  const others = trace.lanes[operation.rank].operations.filter(overlaps).length;
+  return `started ${operation.name}${others ? `, beside ${counted(others, "other")}` : ""}`;
+}
+
 function describe(event) {
   const source = event.kind === "wait" && event.parent ? event.parent : event;
   const length = event.end - event.start;
   const step = event.step === null ? "" : `step ${event.step}`;
   const start = showTime(event.start, Math.min(length, event.start / 100));
   const joined = (...parts) => parts.filter(Boolean).join(" \u00b7 ");
+  const name = event.kind === "operation" ? titleOf(event) : event.name;
   return [
-    joined(source === event ? event.name : `waiting in ${source.name}`, ENDINGS[event.ending]),
+    joined(source === event ? name : waitingIn(source), ENDINGS[event.ending]),
     joined(trace.lanes[event.rank].label, step, source.line, `${showTime(length)} from ${start}`),
     source.detail,
   ].filter(Boolean).join("\n");

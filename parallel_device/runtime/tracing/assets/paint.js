@@ -20,13 +20,24 @@ const xOf = (time) => box.left + (time - view.from) / box.perPixel;
 const timeAt = (x) => view.from + (x - box.left) * box.perPixel;
 const laneTop = (rank) => AXIS + rank * box.lane - scroller.scrollTop;
 const rowOf = (event) => Math.min(event.row, box.rows - 1);
-const topOf = (event) => laneTop(event.rank) + box.gap / 2 + rowOf(event) * box.row;
+const insetOf = (event) => (event.row < event.depth ? 3 : 0); // a wait leaves an edge of its call showing
+const inBand = (event) => event.kind === "operation";
+const heightOf = (event) => (inBand(event) ? box.bandRow : box.row);
 const longestLabel = trace.lanes.reduce((most, lane) => Math.max(most, lane.label.length), 0);
+
+function topOf(event) {
+  const top = laneTop(event.rank) + box.gap / 2;
+  if (!inBand(event)) return top + rowOf(event) * box.row;
+  // Compact lanes have no rule between them, so a band touches the lane that it belongs to.
+  return top + box.rows * box.row + (view.compact ? -1 : event.row * box.bandRow);
+}
 
 function measure() {
   box.rows = view.compact ? 1 : Math.min(trace.rowCount, MAX_ROWS);
-  [box.row, box.gap] = view.compact ? [14, 0] : [19, 10];
-  box.lane = box.rows * box.row + box.gap;
+  box.bandRow = view.compact ? 5 : 6;
+  const band = (view.compact ? Math.min(trace.bandRows, 1) : trace.bandRows) * box.bandRow;
+  [box.row, box.gap] = view.compact ? [14 - band, 0] : [19, 10]; // a compact lane makes room for its band
+  box.lane = box.rows * box.row + band + box.gap;
   document.getElementById("extent").style.height = `${AXIS + trace.lanes.length * box.lane}px`;
   [box.width, box.height] = [scroller.clientWidth, scroller.clientHeight];
   box.left = Math.round(Math.min(longestLabel * 7.5 + 76, box.width / 3));
@@ -47,7 +58,7 @@ function paint() {
   const lanes = trace.lanes.slice(first, first + Math.ceil(box.height / box.lane) + 1);
   clipped(0, AXIS, () => lanes.forEach((lane, index) => paintLabel(lane, first + index)));
   clipped(box.left, AXIS, () => {
-    for (const lane of lanes) lane.tracks.forEach(paintTrack);
+    for (const lane of lanes) [...lane.tracks, ...lane.band].forEach(paintTrack);
     for (const lane of lanes) lane.tracks.filter(([{ look }]) => look === "failed").forEach(paintMarks);
     if (view.selected) paintOutline(view.selected);
   });
@@ -80,7 +91,7 @@ function paintAxis() {
 }
 
 function paintLabel(lane, rank) {
-  const middle = laneTop(rank) + (box.gap + box.row) / 2;
+  const middle = laneTop(rank) + (view.compact ? box.lane : box.gap + box.row) / 2;
   const failed = lane.tracks.some(([{ look }]) => look === "failed");
   pen.fillStyle = colour("rule");
   if (!view.compact) pen.fillRect(0, laneTop(rank), box.width, 1);
@@ -95,9 +106,9 @@ function paintLabel(lane, rank) {
 // Events thinner than a pixel are drawn as one sliver, as opaque as they are dense. That bounds
 // the drawing by the pixels, and keeps many short calls from looking like one long one.
 function paintTrack(track) {
-  const { look, row, depth } = track[0];
-  const inset = row < depth ? 3 : 0; // a wait leaves an edge of its call showing
-  const [top, height] = [topOf(track[0]) + inset, box.row - 1 - inset];
+  const { look } = track[0];
+  const inset = insetOf(track[0]);
+  const [top, height] = [topOf(track[0]) + inset, heightOf(track[0]) - 1 - inset];
   const [fill, ink] = [colour(look), colour(DARK_LOOKS.includes(look) ? "paper" : "ink")];
   let [column, covered] = [null, 0];
   const flush = () => {
@@ -119,9 +130,9 @@ function paintTrack(track) {
     // A gap parts neighbours of one colour.
     const touches = right - left > 4 && track[index + 1]?.start - event.end < box.perPixel;
     pen.fillRect(left, top, right - left - (touches ? 1 : 0), height);
-    if (right - left > 30 && rowOf(event) === event.row && !event.covered && !view.compact) {
+    if (right - left > 30 && rowOf(event) === event.row && !event.covered && !view.compact && !inBand(event)) {
       pen.fillStyle = ink;
-      const name = inset && event.parent && right - left > 130 ? `waiting in ${event.parent.name}` : event.name;
+      const name = inset && event.parent && right - left > 130 ? waitingIn(event.parent) : event.name;
       pen.fillText(shortened(name, right - left - 8), left + 4, top + height / 2 + 0.5);
       pen.fillStyle = fill;
     }
@@ -159,7 +170,7 @@ function paintOutline(event) {
   const [left, right] = edges(event);
   pen.strokeStyle = colour("ink");
   pen.lineWidth = 1.5;
-  if (left <= right) pen.strokeRect(left, topOf(event), Math.max(right - left, 1), box.row - 1);
+  if (left <= right) pen.strokeRect(left, topOf(event), Math.max(right - left, 1), heightOf(event) - 1);
 }
 
 // The topmost event at a point of the canvas, or failing that a thin one close by.
@@ -167,14 +178,14 @@ function eventAt(x, y) {
   const rank = Math.floor((y - laneTop(0)) / box.lane);
   if (x < box.left || y < AXIS || !trace.lanes[rank]) return null;
   const [time, slack] = [timeAt(x), REACH * box.perPixel];
-  for (const track of [...trace.lanes[rank].tracks].reverse()) {
+  const { tracks, band } = trace.lanes[rank];
+  for (const track of [...tracks, ...band].reverse()) {
     const top = topOf(track[0]);
-    if (y < top + (track[0].row < track[0].depth ? 3 : 0) || y >= top + box.row) continue;
+    if (y < top + insetOf(track[0]) || y >= top + heightOf(track[0])) continue;
     const index = firstFrom(track, time);
-    if (track[index]?.start <= time) return track[index];
     const close = (event) => event && event.end - event.start < slack && Math.abs(event.start - time) <= slack;
-    const thin = [track[index], track[index - 1]].find(close);
-    if (thin) return thin;
+    const found = track[index]?.start <= time ? track[index] : [track[index], track[index - 1]].find(close);
+    if (found) return found.whole ?? found;
   }
   return null;
 }
