@@ -48,6 +48,7 @@ class Tracer(Observer):
         self._lock = threading.Lock()
         self._nested: defaultdict[int, list[Span]] = defaultdict(list)  # by rank, outermost first
         self._operations: defaultdict[int, dict[CallRecord, Span]] = defaultdict(dict)
+        self._latest: dict[int, float] = {}  # by rank; each device's own, so it needs no lock
 
     def span(
         self, rank: int, kind: Kind, name: str, site: stacks.Site | None = None
@@ -58,6 +59,7 @@ class Tracer(Observer):
     def add_wait(self, rank: int, start: float, end: float) -> None:
         """Record a wait of a parked device, for a clock that knows when it began and ended."""
         span = Span(self, rank, "wait", "wait", None)
+        start, end = (self._advance(rank, time) for time in (start, end))
         span.start, span.depth, span.number = start, len(self._nested[rank]), next(events.numbers)
         self._record([span], end, "ok")
 
@@ -104,7 +106,7 @@ class Tracer(Observer):
 
     def open(self, span: "Span") -> None:
         """Begin a span, on its device's thread."""
-        span.start, span.number = self.step.clock.now(span.rank), next(events.numbers)
+        span.start, span.number = self._now(span.rank), next(events.numbers)
         for recorder in self._recorders:
             recorder.begin(span)
         with self._lock:
@@ -121,8 +123,16 @@ class Tracer(Observer):
             if span not in nested:
                 return
             closed, nested[span.depth :] = nested[span.depth :], []
-            end = self.step.clock.now(span.rank)
+            end = self._now(span.rank)
         self._record(reversed(closed), end, ending, error)
+
+    def _now(self, rank: int) -> float:
+        return self._advance(rank, self.step.clock.now(rank))
+
+    def _advance(self, rank: int, time: float) -> float:
+        """Keep a device's times in order. A stop can take back the CPU time of a simulated one."""
+        time = self._latest[rank] = max(time, self._latest.get(rank, time))
+        return time
 
     def _take_operation(self, call: CallRecord) -> "Span | None":
         """The span of a started call, for the one thread that gets to end it."""
@@ -132,7 +142,7 @@ class Tracer(Observer):
     def _close_all(self, rank: int, of_operations: Ending, ending: Ending, error: str = "") -> None:
         with self._lock:
             operations, outermost = self._operations.pop(rank, {}), self._nested[rank][:1]
-        self._record(operations.values(), self.step.clock.now(rank), of_operations)
+        self._record(operations.values(), self._now(rank), of_operations)
         for span in outermost:
             self.close(span, ending, error)
 
