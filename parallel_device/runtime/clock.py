@@ -34,6 +34,10 @@ class Clock:
         """A device's time in seconds, or for `None` the latest time that any has reached."""
         return time.monotonic()
 
+    def read(self, rank: int) -> float:
+        """`now`, when device code itself asks."""
+        return self.now(rank)
+
     def park(self, wait: Wait, seconds: float) -> bool:
         """Block the calling device until `wake`, which may have come. False if time ran out."""
         if seconds < math.inf:

@@ -16,8 +16,6 @@ class Operation(Generic[T]):
     """
 
     can_cancel: ClassVar[bool] = False
-    remedy: ClassVar[str | None] = None
-    """What to do about a deadlock with this operation in it, if the usual advice does not fit."""
 
     result: Any = None
     error: Callable[[], BaseException] | None = None  # makes one, since raising changes it
@@ -63,6 +61,10 @@ class Operation(Generic[T]):
 
     def mismatch(self) -> str | None:
         """The text of a `MismatchError` that explains a hopeless wait better than a deadlock."""
+        return None
+
+    def remedy(self) -> str | None:
+        """What to do about a deadlock with it in it, if the usual advice does not fit."""
         return None
 
     def is_in_use(self) -> bool:

@@ -173,7 +173,7 @@ class Waits:
             self.topology,
             {wait.call.rank: self._row(wait) for wait in waits},
             [self.members[rank] for rank in awaited & self.returned],
-            next((operation.remedy for operation in operations if operation.remedy), None),
+            next(filter(None, (operation.remedy() for operation in operations)), None),
         )
         return partial(DeadlockError, text)
 

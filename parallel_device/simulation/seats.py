@@ -68,6 +68,8 @@ class Seat:
     # For telling a loop that polls from one that gets on:
     timeless = 0  # cancellation points since its clock last moved
     allowance = 0  # how many will not count, because they may be for transfers that it started
+    watches_clock = False  # it has read its clock since it last polled in vain
+    paused = 0.0  # the time that has passed in such a loop
     yields_until = 0.0  # while its clock stands still, what is due by then goes first
 
     def __init__(

@@ -14,6 +14,7 @@ from parallel_device.runtime.operation import Operation
 from parallel_device.runtime.step import Step
 from parallel_device.simulation import faults
 from parallel_device.simulation.algorithms import Plan
+from parallel_device.simulation.loans import Loans
 from parallel_device.simulation.seats import Flight, Seat
 from parallel_device.simulation.turns import Turns
 from parallel_device.simulation.world import World
@@ -31,6 +32,7 @@ class Transfers(Transport):
         self._turns = turns
         self._seats = turns.seats
         self._messages: dict[Message, Flight] = {}  # until they are received
+        self.loans = Loans()
         self.started_at: dict[CallRecord, float] = {}  # of collectives, until they match
 
     def deliver(
@@ -44,8 +46,11 @@ class Transfers(Transport):
         times = [self.started_at.pop(c, seat.clock) for c, seat in zip(calls, seats, strict=True)]
         began = max(times)
         flight = Flight(began, seats[times.index(began)].as_latecomer(), is_free=_is_free(plan))
+        has_written = any(offer.out is not None for offer in offers)
         for call in calls:
             self._world.accounts.count(call)
+            if has_written:
+                self.loans.forget(call)
         self._step.set_under_way(operations)
         with self._turns.lock:
             self._board(flight, operations)
@@ -66,9 +71,9 @@ class Transfers(Transport):
 
     def deliver_message(self, message: Message, to: Operation[Any], is_taken: bool) -> bool:
         seat, flight = self._seats[message.to], self._messages[message]
+        self._world.accounts.count(to.call)
         if is_taken:
             del self._messages[message]
-            self._world.accounts.count(to.call)
         else:  # a probe sees a message as soon as it has set out
             flight = Flight(flight.began, flight.latecomer, flight.began)
         is_there = flight.ended is not None or self._step.stopped

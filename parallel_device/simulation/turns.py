@@ -106,11 +106,10 @@ class Turns:
             for seat in self.seats:
                 seat.flights.clear()
 
-    def let_others_in(self, seat: Seat) -> None:
-        """Queue a member that polls behind those that can run, and the next thing that is due."""
+    def defer(self, seat: Seat) -> None:
+        """Have the others that can run go before a member that polls."""
         with self.lock:
             self._scheduler.defer(seat.rank)
-            self.let_the_future_in(seat)
 
     def let_the_future_in(self, seat: Seat) -> bool:
         """Queue a polling member behind the next thing that is due later, if there is one."""

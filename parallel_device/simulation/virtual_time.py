@@ -18,7 +18,8 @@ from parallel_device.simulation.transfers import Transfers
 from parallel_device.simulation.turns import Turns
 from parallel_device.simulation.world import World
 
-_MISSES = 10  # polls in vain for one thing, after which later events may overtake the device
+_LOOKS = 10  # polls in vain for one thing, after which the devices that can run go first
+_MISSES = 100  # and after which later events may overtake the device too
 _POLLING = 1000  # or cancellation points of any kind without time passing
 _SPINNING = 10_000  # and after so many of those, the timeout also counts in real seconds
 
@@ -92,12 +93,24 @@ class VirtualTime(Clock, Observer):
                 self._cut_short(seat, wait)
             turns.make_ready(seat, seat.clock)
 
+    def read(self, rank: int) -> float:
+        self._seats[rank].watches_clock = True
+        return self.now(rank)
+
     def give_way(self, rank: int, sought: Hashable) -> None:
-        # A single look costs no time, so that a device can go on with other work.
+        # A few looks cost no time, so that a device can go on with other work.
         seat = self._seats[rank]
         seat.misses[sought] += 1
-        if seat.misses[sought] >= _MISSES:
-            self.turns.let_others_in(seat)
+        watches_clock, seat.watches_clock = seat.watches_clock, False
+        if seat.misses[sought] < _LOOKS:
+            return
+        self.turns.defer(seat)
+        if watches_clock:  # it may have a deadline, which a leap to the next event would miss
+            pause = max(1e-6, seat.paused / 50)
+            seat.paused += pause
+            self._pass_time(seat, pause)
+        elif seat.misses[sought] >= _MISSES:
+            self.turns.let_the_future_in(seat)
 
     def spend(self, rank: int, seconds: float, flops: float, nbytes: float) -> None:
         cluster = self._world.cluster
@@ -127,6 +140,9 @@ class VirtualTime(Clock, Observer):
             self._pass_time(seat, 0)
         if call.started and call.rule is not None:
             self.transfers.started_at[call] = seat.clock
+            self.transfers.loans.lend(call, leaves or [])
+        elif call.awaits is not None and call.name.startswith("wait"):
+            self.transfers.loans.take_back(call.awaits)
 
     def on_complete(self, operations: Sequence[Operation[Any]]) -> None:
         with self.turns.lock:
@@ -242,6 +258,7 @@ class VirtualTime(Clock, Observer):
 
 def _note_progress(seat: Seat) -> None:
     """A device that was polling has got somewhere, and need no longer let others overtake it."""
+    seat.paused = 0.0
     if seat.misses:
         if max(seat.misses.values()) >= _MISSES:
             seat.yields_until = 0.0

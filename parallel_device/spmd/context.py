@@ -100,7 +100,7 @@ def work(seconds: float = 0, *, flops: float = 0, bytes: float = 0) -> None:
 def now() -> float:
     """This device's clock in seconds. Only differences mean something."""
     member = current_member("now")
-    return member.step.clock.now(member.rank)
+    return member.step.clock.read(member.rank)
 
 
 def span(name: str) -> AbstractContextManager[None]:

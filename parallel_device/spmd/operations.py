@@ -13,7 +13,7 @@ from device_thread.errors import (
     InvalidArgumentError,
     ParallelDeviceError,
 )
-from parallel_device.runtime.call import Call
+from parallel_device.runtime.call import Call, current_member
 from parallel_device.runtime.failures import outcomes, stacks
 from parallel_device.runtime.operation import Operation as Posted
 from parallel_device.runtime.step import Member, this_thread
@@ -125,6 +125,9 @@ class Operation(Generic[T]):
     def __reduce__(self) -> NoReturn:
         raise TypeError("An Operation cannot be pickled or copied. Use the result of its wait().")
 
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("An Operation is not an array. Use the result of its wait().")
+
     def _call(self, use: str, name: str | None = None) -> Call:
         """The call of one of its methods, which only its own device may make."""
         if this_thread.member is not self._member:
@@ -178,6 +181,7 @@ def start(call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Operati
                 "and then its arguments, as in pdev.start(pdev.all_reduce, x)."
             )
     name, post = _posts[call]
+    current_member("start")
     with GroupCall(name) as posting:
         posting.started, member = True, posting.member
         started = member.started = member.started or {}
@@ -210,9 +214,15 @@ def wait_any(operations: Sequence[Operation[Any]]) -> int:
     """
     with Call("wait_any") as call:
         call.record()
-        if not isinstance(operations, Sequence) or not operations:
+        if not isinstance(operations, Sequence):
             raise InvalidArgumentError(
-                f"operations must be a list with at least one Operation, not {_shown(operations)}"
+                f"operations must be a list, because the result is an index, and not a "
+                f"{type(operations).__name__}. Pass list(operations), or [operation] for one."
+            )
+        if not operations:
+            raise InvalidArgumentError(
+                "operations is empty, and wait_any needs at least one Operation. "
+                "Loop with `while operations:`."
             )
         indices: dict[Posted[Any], int] = {}
         is_ready = False

@@ -121,6 +121,8 @@ def test_an_operation_is_neither_made_nor_copied_by_hand(device):
         pdev.Operation()
     with pytest.raises(TypeError, match="result of its wait"):
         device.execute(lambda: copy.copy(pdev.start(pdev.barrier)))
+    with pytest.raises(TypeError, match="result of its wait"):
+        device.execute(lambda: np.asarray(pdev.start(pdev.barrier)))
 
 
 @pytest.mark.parametrize("step", ["execute", "collect"])
@@ -213,6 +215,12 @@ def test_a_deadlock_in_wait_any_names_all_that_it_waits_for(device):
 
     with pytest.raises(pdev.DeadlockError, match=r"recv\(tag='a'\) or recv\(tag='b'\)"):
         device.execute(run)
+
+
+@pytest.mark.parametrize("call", [pdev.recv, pdev.probe])
+def test_a_deadlock_shows_the_messages_that_did_not_fit(device, call):
+    with pytest.raises(pdev.DeadlockError, match=r"do not fit(?s:.*)send\(to=0, tag='job'\)"):
+        device.execute(lambda: (pdev.send(1, 1 - pdev.rank(), tag="job"), call()))
 
 
 def test_a_probe_for_nothing_is_a_deadlock(device):

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import parallel_device as pdev
@@ -109,12 +110,46 @@ def test_a_few_looks_cost_no_time():
     def step():
         summing = pdev.start(pdev.all_reduce, lasting(3))
         for _ in range(50):
-            assert not any(summing.done() for _ in range(3)) and not pdev.probe(block=False)
+            assert not any(summing.done() for _ in range(30)) and not pdev.probe(block=False)
             pdev.work(0.01)
         assert pdev.now() == pytest.approx(0.5)
         summing.wait()
 
     assert simulate(step)[0] == 3
+
+
+@pytest.mark.parametrize(("sent_at", "expected"), [(0.2, 0.2), (2, 0.5)])
+def test_a_loop_that_polls_until_a_deadline_sees_time_pass(sent_at, expected):
+    def step():
+        if pdev.rank():
+            pdev.work(sent_at)
+            return pdev.send(None, 0)
+        receiving = pdev.start(pdev.recv)
+        while not receiving.done() and pdev.now() < 0.5:
+            pass
+        return pdev.now(), receiving.wait()
+
+    with Simulator(2) as device:
+        assert expected <= device.collect(step)[0][0] <= 1.02 * expected
+
+
+def test_looking_for_what_never_comes_costs_no_time():
+    assert simulate(lambda: any(pdev.probe(block=False) for _ in range(2000)))[0] == 0
+
+
+@pytest.mark.parametrize("between", [int, pdev.barrier])
+def test_a_change_to_a_lent_array_is_refused(between):
+    def step():
+        x = np.ones(4)
+        summing = pdev.start(pdev.all_reduce, {"view": x[::2]})
+        between()
+        x[1] = 5  # which is not lent
+        x[2] += pdev.rank()
+        summing.wait()
+
+    with pytest.raises(pdev.FailedPreconditionError, match=r"x was changed.*x\.copy") as caught:
+        simulate(step)
+    assert "Raised on CPU:1 " in caught.value.__notes__[0]
 
 
 def test_a_probe_sees_a_message_once_it_has_set_out():

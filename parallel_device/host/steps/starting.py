@@ -38,11 +38,6 @@ class _SiblingsJoin(Operation[None]):
     It is never hopeless, because any sibling that still runs may make the join.
     """
 
-    remedy = (
-        "A device takes one start_execute at a time, until its join. Join before you wait for a "
-        "sibling or return, or use submit, which queues any number of steps."
-    )
-
     def __init__(self, call: str, starter: int) -> None:
         self.call = self._call = Call(call)
         self._starter = starter
@@ -58,3 +53,9 @@ class _SiblingsJoin(Operation[None]):
 
     def awaited(self) -> Collection[int]:
         return [self._starter]
+
+    def remedy(self) -> str:
+        return (
+            "A device takes one start_execute at a time, until its join. Join before you wait for "
+            "a sibling or return, or use submit, which queues any number of steps."
+        )

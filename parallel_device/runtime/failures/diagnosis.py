@@ -85,13 +85,23 @@ def explain_unread(topology: Topology, to: int, sends: Sequence[CallRecord]) -> 
     )
 
 
+def explain_unfit(topology: Topology, to: int, sends: Sequence[CallRecord]) -> str:
+    """Say that the rank `to` waits for a message, although it has those of these calls."""
+    return (
+        f"{topology.labels[to]} has unread messages, but they do not fit its source, tag or group:"
+        f"\n{_calls(topology, sends)}\n"
+        "To take a message with any tag, pass tag=pdev.ANY_TAG."
+    )
+
+
 def explain_forgotten(topology: Topology, started: Sequence[CallRecord]) -> str:
     """Say that a device has returned without waiting for the operations of these calls."""
     count = "an operation" if len(started) == 1 else f"{len(started)} operations"
     return (
         f"{topology.labels[started[0].rank]} returned without waiting for {count} that it started"
         f"\n{_calls(topology, started)}\n"
-        "Call wait() on every operation, even after done() or wait_any, or cancel() a receive."
+        "Call wait() on every operation, even after done() or wait_any, unless its cancel() has "
+        "returned True. Only a receive that no message has been sent for can be cancelled."
     )
 
 

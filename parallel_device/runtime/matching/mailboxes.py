@@ -88,9 +88,13 @@ class Mailboxes:
 
     def unread_by(self, rank: int) -> MismatchError | None:
         """The error for the messages that `rank` left behind when it returned, if it left any."""
-        with self._lock:
-            unread = self._inboxes[rank].unread() if rank in self._inboxes else None
+        unread = self._unread(rank)
         return self._unread_error(unread) if unread else None
+
+    def explain_unfit(self, rank: int) -> str | None:
+        """Say what a device that waits for a message in vain has been sent instead, if anything."""
+        sends = [message.call for message in self._unread(rank)]
+        return diagnosis.explain_unfit(self._step.topology, rank, sends) if sends else None
 
     def close(self) -> None:
         """Let go of all that never matched."""
@@ -108,6 +112,10 @@ class Mailboxes:
                 done.append(receive)
         self._step.complete(done)
 
+    def _unread(self, rank: int) -> list[Message]:
+        with self._lock:
+            return self._inboxes[rank].unread() if rank in self._inboxes else []
+
     def _unread_error(self, messages: list[Message]) -> MismatchError:
         sends = [message.call for message in messages]
         return MismatchError(diagnosis.explain_unread(self._step.topology, messages[0].to, sends))
@@ -116,18 +124,20 @@ class Mailboxes:
 class _Send(Operation[None]):
     """It is never hopeless: a recipient that returns has left a message unread, which says more."""
 
-    remedy = (
-        f"A send waits for its recv once the sender has over {Transport.buffer_bytes >> 20} MiB or "
-        f"{Transport.buffer_messages:,} messages unread. Start it with pdev.start(pdev.send, ...), "
-        "and wait for it after your own recv. To pass values round a ring, use shift."
-    )
-
     def __init__(self, call: CallRecord, mailboxes: Mailboxes) -> None:
         self.call = call
         self._mailboxes = mailboxes
 
     def awaited(self) -> Collection[int]:
         return self._mailboxes.recipients(self.call.rank) - {self.call.rank}
+
+    def remedy(self) -> str:
+        return (
+            f"A send waits for its recv once the sender has over {Transport.buffer_bytes >> 20} "
+            f"MiB or {Transport.buffer_messages:,} messages unread. Start it with "
+            "pdev.start(pdev.send, ...), and wait for it after your own recv. "
+            "To pass values round a ring, use shift."
+        )
 
 
 class _Receive(Operation[Message]):
@@ -161,6 +171,9 @@ class _Receive(Operation[Message]):
             if source not in returned and source != self.call.rank:
                 return False
         return True
+
+    def remedy(self) -> str | None:
+        return self._mailboxes.explain_unfit(self.call.rank)
 
 
 class _Inbox:
