@@ -8,7 +8,7 @@ from parallel_device.runtime.operation import Operation
 
 
 class Observer:
-    """Hears what devices do, on the thread that does it and with no lock held."""
+    """Hears what devices do, on the thread that does it and never under the step's lock."""
 
     def on_begin(self, rank: int) -> None:
         """A device is about to call the step's function."""

@@ -1,6 +1,6 @@
 """A call that has been posted. Everything that device code can wait for is one."""
 
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Hashable, Set
 from typing import Any, ClassVar, Generic, TypeVar
 
 from parallel_device.runtime.failures.records import CallRecord
@@ -22,7 +22,7 @@ class Operation(Generic[T]):
     # Written under the step's lock, and also read without it:
     done = False
     under_way = False  # it will end whatever the siblings do, so a wait for it is no deadlock
-    work: Callable[[], None] | None = None  # what its device can do for it, and then clears
+    work: Callable[[], None] | None = None  # what its device can do for it; it takes it unlocked
     # Its device's own:
     _conversions: tuple[Callable[[Any], Any], ...] = ()
 
@@ -50,6 +50,10 @@ class Operation(Generic[T]):
         return False
 
     # The step asks the rest, under its lock, of an operation that a device waits for.
+
+    def match(self) -> Hashable:
+        """What it has in common with other devices' operations for which the answers are alike."""
+        return self
 
     def awaited(self) -> Collection[int]:
         """The ranks that have yet to do their part."""

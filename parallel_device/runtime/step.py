@@ -236,11 +236,14 @@ class Step(Waits):
             self._tell_followers()
 
     def _halt(self, patience: float | None = None) -> None:
-        # Ctrl-C may cut this short on the host, which then calls it again.
+        # Ctrl-C may cut this short in a host that waits for the step, which then calls it again.
         super()._halt()
         patience = self.config.grace if patience is None else patience
         self.give_up_at = min(self.give_up_at, time.monotonic() + patience)
         self.changed.open()
+
+    def _started_by(self, rank: int) -> Iterable[Operation[Any]]:
+        return self.members[rank].started or ()
 
     def _tell_followers(self) -> None:
         if self._followers is not None:
@@ -316,9 +319,10 @@ class Member(MemberRecord):
         """Stop the step because of `error`, and keep it unless this device has a better one."""
         if not isinstance(error, Cancelled):
             ranked = precedence(error, after_cancelled=self.cancelled_in is not None)
+            earlier = self.error  # it holds users' objects, which must not end under the lock
             with self.step._lock:
-                if not self.abandoned and (self.error is None or ranked < self.precedence):
-                    self.caught = self.caught and self.error is None
+                if not self.abandoned and (earlier is None or ranked < self.precedence):
+                    self.caught = self.caught and earlier is None
                     self.error, self.precedence = error, ranked
         elif self.cancelled_in is None:
             self.cancelled_in = CallRecord(self.rank, "its own code", stacks.raised_at(error))
@@ -326,11 +330,13 @@ class Member(MemberRecord):
 
     def fail_as(self, record: MemberRecord) -> None:
         """Stop the step, and take on what this device has recorded in another process."""
+        earlier = self.error  # as in `fail`
         with self.step._lock:
             if self.abandoned:
                 return
             self.error, self.precedence = record.error, record.precedence
             self.cancelled_in, self.recent = record.cancelled_in, record.recent
+        del earlier
         self.step.stop()
 
     def _run_task(self, setup: Callable[[], object] | None) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -66,8 +66,9 @@ class Waits:
 
     def poll(self, operation: Operation[Any]) -> bool:
         """Do the operation's work, if it has any, and return whether it is done."""
-        work, operation.work = operation.work, None
-        if work is not None:
+        work = operation.work
+        if work is not None:  # only then, or clearing it could wipe out work that has just come
+            operation.work = None
             work()
         return operation.done
 
@@ -108,7 +109,7 @@ class Waits:
     def blocked(self) -> list[tuple[int, tuple[str, str]]]:
         """The rows of a table that say what each blocked device waits for."""
         with self._lock:
-            return [(rank, self._row(wait)) for rank, wait in self._blocked.items()]
+            return list(self._rows(self._blocked.values()).items())
 
     def _park(self, wait: Wait, seconds: float) -> bool:
         """Block until it is worth looking at the operations again. False if time ran out."""
@@ -124,7 +125,8 @@ class Waits:
             self._parked[rank] = wait
             if needs_sibling:
                 self._blocked[rank] = wait
-                if len(self._blocked) == self._unfinished or operation.is_hopeless(self.returned):
+                is_last = len(self._blocked) == self._unfinished
+                if is_last or next(iter(operations)).is_hopeless(self.returned):
                     self._end_hopeless_waits()
         if not wait.clock.park(wait, seconds):
             with self._lock:
@@ -164,20 +166,39 @@ class Waits:
 
     def _explain(self, stuck: list[Wait]) -> Callable[[], BaseException]:
         waits = sorted(stuck, key=lambda wait: wait.call.rank)
-        operations = [operation for wait in waits for operation in wait.operations]
-        for operation in operations:
+        operations = _distinct(operation for wait in waits for operation in wait.operations)
+        # The cause may lie in a collective that was started earlier, and that nobody waits for.
+        earlier = _distinct(each for wait in waits for each in self._started_by(wait.call.rank))
+        for operation in *earlier, *operations:
+            if operation.error is not None:
+                return operation.error
             if text := operation.mismatch():
                 return partial(MismatchError, text)
         awaited = {rank for operation in operations for rank in operation.awaited()}
         text = diagnosis.explain_deadlock(
             self.topology,
-            {wait.call.rank: self._row(wait) for wait in waits},
+            self._rows(waits),
             [self.members[rank] for rank in awaited & self.returned],
             next(filter(None, (operation.remedy() for operation in operations)), None),
         )
         return partial(DeadlockError, text)
 
-    def _row(self, wait: Wait) -> tuple[str, str]:
-        awaited = {rank for operation in wait.operations for rank in operation.awaited()}
-        calls = [operation.call for operation in wait.operations]
-        return diagnosis.waiting_row(self.topology, wait.call, calls, awaited)
+    def _rows(self, waits: Iterable[Wait]) -> dict[int, tuple[str, str]]:
+        rows, listings = {}, {}
+        for wait in waits:
+            key = tuple(operation.match() for operation in wait.operations)
+            if key not in listings:
+                awaited = {rank for operation in wait.operations for rank in operation.awaited()}
+                listings[key] = self.topology.listing(sorted(awaited))
+            calls = [operation.call for operation in wait.operations]
+            rows[wait.call.rank] = diagnosis.waiting_row(wait.call, calls, listings[key])
+        return rows
+
+    def _started_by(self, rank: int) -> Iterable[Operation[Any]]:
+        """The operations that a blocked device has yet to wait for."""
+        return ()
+
+
+def _distinct(operations: Iterable[Operation[Any]]) -> Collection[Operation[Any]]:
+    """One for each match, since asking all members of a large collective would take too long."""
+    return {operation.match(): operation for operation in operations}.values()

@@ -86,6 +86,10 @@ class Transfers(Transport):
                 seat.catch_up()
         return is_there
 
+    def close(self) -> None:
+        """Drop all that was under way. Its calls lead back here, and would make a cycle."""
+        self._messages, self.started_at, self.loans = {}, {}, Loans()
+
     # The rest runs under the turns' lock.
 
     def _board(self, flight: Flight, operations: Sequence[Operation[Any]]) -> None:

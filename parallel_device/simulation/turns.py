@@ -104,7 +104,8 @@ class Turns:
         with self.lock:
             self.network, self.on_standstill = Network(), lambda: None
             for seat in self.seats:
-                seat.flights.clear()
+                seat.flights, seat.landed = {}, None
+                seat.misses.clear()
 
     def defer(self, seat: Seat) -> None:
         """Have the others that can run go before a member that polls."""

@@ -54,6 +54,7 @@ class VirtualTime(Clock, Observer):
         self._totals = self._totals or self._final_totals()
         world.now, world.accounts.seconds["wait"], world.accounts.waited_for = self._totals
         self.turns.dispose()
+        self.transfers.close()
 
     def _final_totals(self) -> tuple[float, list[float], list[float]]:
         """When the step ends, how long each device has waited by then, and been waited for."""

@@ -8,6 +8,7 @@ from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar, get_
 
 from device_thread import checks
 from device_thread.errors import (
+    Cancelled,
     CancelledError,
     FailedPreconditionError,
     InvalidArgumentError,
@@ -78,7 +79,12 @@ class Operation(Generic[T]):
         posted = self._posted
         with self._call("wait", f"wait for {posted.call.name}") as call:
             call.record()
-            self._checkpoint(call)
+            try:
+                self._checkpoint(call)
+            except Cancelled:  # the loan of its buffers ends only once no sibling works on them
+                call.member.step.stop()
+                call.member.step.wait(call, (posted,))
+                raise
             self._retire()
             try:
                 if not self._is_cancelled:
@@ -91,13 +97,11 @@ class Operation(Generic[T]):
 
     def done(self) -> bool:
         """Whether `wait` would end at once. If not, other devices get to run."""
-        posted, step = self._posted, self._member.step
         with self._call("done") as call:
             self._checkpoint(call)
-            # A receive whose senders have all returned is no mistake yet: it can be cancelled.
-            if step.poll(posted) or (not posted.can_cancel and posted.is_hopeless(step.returned)):
+            if self._would_end():
                 return True
-            step.clock.give_way(call.rank, posted.call)
+            call.member.step.clock.give_way(call.rank, self._posted.call)
             return False
 
     def cancel(self) -> bool:
@@ -142,6 +146,11 @@ class Operation(Generic[T]):
     def _checkpoint(self, call: Call) -> None:
         if self._posted.error is None or self._is_cancelled:  # its own error says more than a stop
             call.checkpoint()
+
+    def _would_end(self) -> bool:
+        posted, step = self._posted, self._member.step
+        # A receive whose senders have all returned is no mistake yet: it can be cancelled.
+        return step.poll(posted) or (not posted.can_cancel and posted.is_hopeless(step.returned))
 
     def _retire(self) -> None:
         if self._member.started:
@@ -225,7 +234,7 @@ def wait_any(operations: Sequence[Operation[Any]]) -> int:
                 "Loop with `while operations:`."
             )
         indices: dict[Posted[Any], int] = {}
-        is_ready = False
+        ready = None
         for index, operation in enumerate(operations):
             if type(operation) is not Operation:
                 raise InvalidArgumentError(
@@ -234,13 +243,13 @@ def wait_any(operations: Sequence[Operation[Any]]) -> int:
                 )
             if operation._member is not call.member:
                 raise operation._misplaced("wait_any")
-            posted = operation._posted
-            indices.setdefault(posted, index)
-            is_ready = is_ready or posted.done or posted.work is not None
-            if is_ready and index >= _ALWAYS_CHECKED:
+            indices.setdefault(operation._posted, index)
+            if ready is None and operation._would_end():
+                ready = operation._posted
+            if ready is not None and index >= _ALWAYS_CHECKED:
                 break
         call.checkpoint()
-        found = call.member.step.wait(call, indices)
+        found = ready or call.member.step.wait(call, indices)
         assert found is not None
         return indices[found]
 

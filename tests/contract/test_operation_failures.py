@@ -196,6 +196,18 @@ def test_collectives_that_start_in_different_orders_disagree(device):
         device.execute(run)
 
 
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_mismatch_that_nobody_has_waited_for_explains_a_later_deadlock(device, awaited):
+    def run():
+        started = pdev.start(pdev.all_gather if pdev.rank() else pdev.all_reduce, 1)
+        if awaited:
+            pdev.wait_any([started])
+        pdev.recv()
+
+    with pytest.raises(pdev.MismatchError, match="disagree on the call"):
+        device.execute(run)
+
+
 def test_a_deadlock_shows_both_lines(device):
     def run():
         lines[0] = next_line()
@@ -238,6 +250,19 @@ def test_a_loop_on_done_ends_when_a_member_has_returned(device):
 
     with pytest.raises(pdev.DeadlockError, match="CPU:1 has returned"):
         device.execute(run)
+
+
+def test_wait_any_agrees_with_done_on_a_collective_that_can_never_end(make_device):
+    def run():
+        if pdev.rank():
+            return pdev.rank() == 1 or pdev.sleep(3600)
+        started = pdev.start(pdev.recv, 2), pdev.start(pdev.barrier, over=[0, 1])
+        while not started[1].done():
+            pass
+        raise KeyError(pdev.wait_any(started))
+
+    with pytest.raises(KeyError, match="1"):
+        make_device(3).execute(run)
 
 
 def test_the_deadlock_of_blocking_sends_names_the_limit_and_start(device, message_limit):

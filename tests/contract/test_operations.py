@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
+from parallel_device.simulation import Phantom
 from tests.contract.arrays import LARGE, assert_same
 from tests.freeing import is_freed
 
@@ -192,6 +193,19 @@ def test_a_started_send_never_blocks(make_device, message_limit):
         return received, {sending.wait() for sending in sends}
 
     assert make_device(2).collect(run) == [(list(range(message_limit + 5)), {None})] * 2
+
+
+def test_a_held_send_ends_once_it_fits_even_behind_a_larger_one(make_device):
+    def run():
+        if pdev.rank():
+            return pdev.barrier(), pdev.recv(), pdev.barrier(), pdev.recv(), pdev.recv()
+        sends = [pdev.start(pdev.send, Phantom(mib << 20, "u1"), 1) for mib in (60, 10, 70)]
+        pdev.barrier()
+        sends[1].wait()
+        pdev.barrier()
+        return [sending.wait() for sending in sends]
+
+    assert make_device(2).collect(run)[0] == [None] * 3
 
 
 def test_a_cancelled_receive_takes_nothing_and_needs_no_wait(make_device):

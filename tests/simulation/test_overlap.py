@@ -1,5 +1,7 @@
 """What started operations cost on the virtual clock. A byte takes a nanosecond on these links."""
 
+import contextlib
+import gc
 import json
 
 import numpy as np
@@ -224,3 +226,23 @@ def test_the_report_shows_overlap_only_where_there_is_some():
     assert "Overlapped" in repr(report) and "Overlapped" in report._repr_html_()
     assert json.loads(report.to_json())["devices"][1]["overlapped"] == pytest.approx(1)
     assert [site.calls for site in report.call_sites] == [1, 1]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_step_leaves_nothing_for_the_collector(no_collector, fails):
+    def step():
+        started = [pdev.start(pdev.send, np.ones(3), 1 - pdev.rank()), pdev.start(pdev.recv)]
+        started.append(pdev.start(pdev.all_reduce, np.ones(3)))
+        started[1].done()
+        if fails:
+            pdev.send(np.ones(3), 0, tag="unread")
+            pdev.start(pdev.barrier, label=str(1 // pdev.rank()))
+        for operation in started:
+            operation.wait()
+
+    with Simulator(2, cluster=CLUSTER) as device:
+        for _ in range(2):  # the first fills caches
+            gc.collect()
+            with contextlib.suppress(ZeroDivisionError):
+                device.execute(step)
+        assert gc.collect() == 0

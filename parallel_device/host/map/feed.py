@@ -61,4 +61,4 @@ class Feed:
                 is_next = self._consumed in self._ready
                 result = self._ready.pop(self._consumed, None)
             if ahead:
-                member.step.complete(ahead[::-1])
+                member.step.complete(ahead[::-1])  # replay tokens count on this order

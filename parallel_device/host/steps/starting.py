@@ -1,12 +1,11 @@
 """How a `start_execute` waits while an earlier one has not been joined."""
 
+import math
 from collections.abc import Collection
 
 from device_thread.handshake import Waiter
 from parallel_device.host.steps import waiting
 from parallel_device.host.steps.futures import StepFuture
-from parallel_device.runtime.call import Call
-from parallel_device.runtime.operation import Operation
 from parallel_device.runtime.step import this_thread
 
 
@@ -32,24 +31,23 @@ class _Join:
         self._gate.open()
 
 
-class _SiblingsJoin(Operation[None]):
+class _SiblingsJoin(waiting.Wakeup):
     """A join that a sibling owes. The step must know of the wait, to see deadlocks.
 
     It is never hopeless, because any sibling that still runs may make the join.
     """
 
+    under_way = False
+
     def __init__(self, call: str, starter: int) -> None:
-        self.call = self._call = Call(call)
+        super().__init__(call)
         self._starter = starter
 
-    def wait(self) -> None:
-        waiting.require_may_block(self._call.name)
-        with self._call as call:
+    def wait(self, seconds: float = math.inf) -> None:
+        waiting.require_may_block(self.call.name)
+        with self.call as call:
             call.record()
-            call.wait(self)
-
-    def open(self) -> None:
-        self._call.member.step.complete([self])
+            call.member.step.wait(call, (self,), seconds)
 
     def awaited(self) -> Collection[int]:
         return [self._starter]

@@ -54,15 +54,15 @@ class Wakeup(Operation[None]):
     under_way = True  # the other device goes on by itself
 
     def __init__(self, call: str) -> None:
-        self.call = self._call = Call(call)
+        self.call: Call = Call(call)
 
     def open(self) -> None:
         """End the wait, which may not have begun yet."""
-        self._call.member.step.complete([self])
+        self.call.member.step.complete([self])
 
     def wait(self, seconds: float = math.inf) -> None:
         """Wait for `open`. The other device runs in real time, so a simulator stands still."""
-        with self._call as call:
+        with self.call as call:
             call.member.step.wait(call, (self,), seconds, REAL_CLOCK)
 
 

@@ -1,6 +1,6 @@
 """The words for calls that disagree and for waits that cannot end. Built only on failure."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.topology import Topology
@@ -34,17 +34,14 @@ def explain_calls(
     return explain_disagreement(topology, disagreement, context, ranks, [c.site for c in calls])
 
 
-def waiting_row(
-    topology: Topology, call: CallRecord, posted: Sequence[CallRecord], awaited: Collection[int]
-) -> tuple[str, str]:
-    """What a device waits for in `call`, and where. `posted` are the calls of its operations."""
+def waiting_row(call: CallRecord, posted: Sequence[CallRecord], who: str) -> tuple[str, str]:
+    """Say that a device in `call` waits for `who`. `posted` are the calls of its operations."""
     what = " or ".join(map(str, posted[:_MAX_CALLS]))
     if len(posted) > _MAX_CALLS:
         what += f" or {len(posted) - _MAX_CALLS} more"
     lines = dict.fromkeys(stacks.show(each.site) for each in posted[:_MAX_CALLS] if each.started)
     started = f", started at {' and '.join(lines)}" if lines else ""
-    who = topology.listing(sorted(awaited)) or "itself"
-    return f"waits for {who} in {what}", stacks.show(call.site) + started
+    return f"waits for {who or 'itself'} in {what}", stacks.show(call.site) + started
 
 
 def explain_deadlock(

@@ -1,9 +1,10 @@
 """Messages between the devices of one step.
 
 A message goes to the oldest receive that fits it, and a receive takes the oldest message that fits.
-Both are filed by tag and by sender, so a match costs the same however many are waiting.
+Both are filed by tag and by sender, so the cost of a match does not grow with the queues.
 """
 
+import heapq
 import itertools
 import threading
 from collections import OrderedDict, defaultdict
@@ -242,27 +243,37 @@ class _Buffer:
 
     def __init__(self) -> None:
         self._bytes = self._count = 0  # of the messages that fit
-        self._held: OrderedDict[Message, _Send] = OrderedDict()  # the others, oldest first
+        self._held: dict[int, _Send] = {}  # the sends of the others, by message number
+        self._sizes: list[tuple[int, int]] = []  # a heap of their bytes and numbers; some are stale
 
     def add(self, message: Message, send: _Send, limits: Transport) -> bool:
         """Return whether the message fits. If not, `send` is held until it does, or is read."""
-        if self._count < limits.buffer_messages and (
-            self._bytes + message.nbytes <= limits.buffer_bytes
-        ):
-            self._bytes += message.nbytes
-            self._count += 1
+        if self._take_in(message.nbytes, limits):
             return True
-        self._held[message] = send
+        self._held[message.number] = send
+        heapq.heappush(self._sizes, (message.nbytes, message.number))
         return False
 
     def remove(self, message: Message, limits: Transport) -> list[_Send]:
         """Note that a message has been read, and return the sends that are done for that."""
-        if message in self._held:
-            return [self._held.pop(message)]
-        self._bytes -= message.nbytes
-        self._count -= 1
-        done = []
-        # The newest goes first, because only it can be a send that blocks its device.
-        while self._held and self.add(*(newest := self._held.popitem()), limits):
-            done.append(newest[1])
+        if message.number in self._held:
+            done = [self._held.pop(message.number)]
+        else:
+            self._bytes -= message.nbytes
+            self._count -= 1
+            done = []
+        while self._sizes:
+            nbytes, number = self._sizes[0]
+            if number in self._held:
+                if not self._take_in(nbytes, limits):
+                    break
+                done.append(self._held.pop(number))
+            heapq.heappop(self._sizes)
         return done
+
+    def _take_in(self, nbytes: int, limits: Transport) -> bool:
+        if self._count >= limits.buffer_messages or self._bytes + nbytes > limits.buffer_bytes:
+            return False
+        self._bytes += nbytes
+        self._count += 1
+        return True

@@ -1,7 +1,7 @@
 """Where calls are posted. A matcher pairs them up, and completes their operations."""
 
-from abc import ABC, abstractmethod
-from typing import Any
+from abc import abstractmethod
+from typing import Any, Protocol
 
 from device_thread.errors import MismatchError
 from parallel_device.rules.mesh import Group
@@ -17,7 +17,7 @@ from parallel_device.runtime.waits import Waits
 __tracebackhide__ = True  # pytest shows the user's call instead
 
 
-class Matcher(ABC):
+class Matcher(Protocol):
     """The calls of one step. Each is posted on the thread of the device that makes it."""
 
     @abstractmethod
@@ -38,17 +38,21 @@ class Matcher(ABC):
         """The error for the messages that a device left behind when it returned, if it left any."""
         return None
 
-    def close(self) -> None:  # noqa: B027 (a matcher may hold nothing)
+    def close(self) -> None:
         """The step is over. Let go of all that never matched."""
+        return
 
 
-class LocalMatcher(Meetings, Mailboxes, Matcher):
-    """Matches the calls of devices that are all in this process. Its halves share nothing."""
+class LocalMatcher:
+    """The `Matcher` of devices that are all in this process."""
 
     def __init__(self, step: Waits, transport: Transport) -> None:
-        Meetings.__init__(self, step, transport)
-        Mailboxes.__init__(self, step, transport)
+        self._meetings = meetings = Meetings(step, transport)
+        self._mailboxes = mailboxes = Mailboxes(step, transport)
+        self.meet = meetings.meet
+        self.send, self.receive = mailboxes.send, mailboxes.receive
+        self.unread_by = mailboxes.unread_by
 
     def close(self) -> None:
-        Meetings.close(self)
-        Mailboxes.close(self)
+        self._meetings.close()
+        self._mailboxes.close()

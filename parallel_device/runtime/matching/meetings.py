@@ -174,6 +174,9 @@ class _Arrival(Operation[Any]):
         self.call = call
         self._meeting = meeting
 
+    def match(self) -> Meeting:
+        return self._meeting
+
     def awaited(self) -> Collection[int]:
         places = zip(self._meeting.group.ranks, self._meeting.arrivals, strict=False)
         return [rank for rank, arrival in places if arrival is None]
@@ -184,6 +187,8 @@ class _Arrival(Operation[Any]):
 
     def mismatch(self) -> str | None:
         with self._meeting.meetings.lock:  # members that still run may be arriving
+            if self._meeting.has_begun:  # then its error, if it has one, is the operation's
+                return None
             try:
                 same_call([offer for offer in self._meeting.offers if offer])
             except DisagreementError as disagreement:
