@@ -7,8 +7,12 @@ import sys
 
 import parallel_device  # noqa: F401 (it loads all that a step on real threads runs)
 
-# A module in which threads meet has a lock, a queue or a gate, or else parks and wakes devices.
-_MEETING = re.compile(r"\b(?:R?Lock|SimpleQueue|Gate|step\.(?:_lock|complete|wait))\b")
+# A module in which threads meet has something to block on, or waits for or completes operations,
+# or reads what other threads write in a step or an operation.
+_MEETING = re.compile(
+    r"\b(?:R?Lock|Condition|SimpleQueue|Gate"
+    r"|step\.(?:_lock|complete|wait|stopped|over)\b|call\.wait|class Operation)\b"
+)
 
 
 @functools.cache

@@ -1,9 +1,12 @@
-"""The `search` fixture, and the tally that fails a session in which nothing was searched."""
+"""The fixtures, and the tally that fails a session in which nothing was searched."""
 
 import inspect
 
 import pytest
 
+import parallel_device as pdev
+from parallel_device.rules.folding import Fold
+from parallel_device.runtime.matching.transport import Transport
 from tests.interleavings import modules, primitives
 from tests.interleavings.explorer import explore
 from tests.interleavings.schedule import Bounds
@@ -45,6 +48,21 @@ def search(request, monkeypatch, record_property):
         return seen
 
     return search
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """Lets two members share a large reduction, and lists the rank that does each slice."""
+    real_into, ranks = Fold.into, []
+
+    def into(*args):
+        primitives.point()
+        ranks.append(pdev.rank())
+        real_into(*args)
+
+    monkeypatch.setattr(Fold, "into", into)
+    monkeypatch.setattr(Transport, "workers", 2)
+    return ranks
 
 
 def pytest_runtest_logreport(report):

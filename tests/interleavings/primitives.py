@@ -69,6 +69,9 @@ class RLock(Lock):
             self._owner = None
             super().release()
 
+    def _is_owned(self):  # for `threading.Condition`
+        return self._owner is threading.current_thread()
+
 
 class SimpleQueue:
     def __init__(self):
@@ -87,6 +90,15 @@ def monotonic():
     return threading.current_thread().schedule.now
 
 
+def sleep(seconds):
+    assert seconds == 0, "only a poll may sleep, to let the others run"
+    threading.current_thread().schedule.give_way()
+
+
+def _init_condition(self):
+    threading.Condition.__init__(self, RLock())
+
+
 def install(monkeypatch):
     """Swap the stand-ins into the library's modules, however these import the real ones."""
     swaps = {
@@ -97,6 +109,7 @@ def install(monkeypatch):
         id(threading.Thread): Thread,
         id(queue.SimpleQueue): SimpleQueue,
         id(time.monotonic): monotonic,
+        id(time.sleep): sleep,
     }
     for module in _thread, queue, threading, time:
         names = {name: swaps.get(id(value), value) for name, value in vars(module).items()}
@@ -105,3 +118,5 @@ def install(monkeypatch):
         for key, value in list(vars(module).items()):
             if id(value) in swaps:
                 monkeypatch.setattr(module, key, swaps[id(value)])
+            elif isinstance(value, type) and threading.Condition in value.__bases__:
+                monkeypatch.setattr(value, "__init__", _init_condition)  # nobody waits on one

@@ -50,6 +50,7 @@ class Thread(threading.Thread):
         self.number = len(self.schedule.threads)
         self.ready = None  # while it is blocked, what it waits for
         self.deadline = math.inf
+        self.turns = 0  # how often it has been chosen
         self.unshared = None  # a lock that it has made since its last point
         self.turn = threading.Lock()
         self.turn.acquire()
@@ -73,6 +74,9 @@ class Thread(threading.Thread):
 
     def is_alive(self):
         return not self.ended
+
+    def can_move(self):
+        return not self.ended and (self.ready is None or self.ready())
 
 
 class DeadlockError(AssertionError):
@@ -136,11 +140,21 @@ class Schedule:
         self.now = max(self.now, deadline)
         return False
 
+    def give_way(self):
+        """Let each thread that can move have a turn. To go on sooner is a preemption.
+
+        So a loop that polls is finite under every schedule, unless what it looks for never comes.
+        """
+        me = threading.current_thread()
+        owed = [(t, t.turns) for t in self.threads if t is not me and t.can_move()]
+        self.point(lambda: all(t.turns > turns or not t.can_move() for t, turns in owed), 0)
+
     def pass_turn(self, me):
         chosen = self._choose(me)
         if chosen is None:
             self._over.release()
             return
+        chosen.turns += 1
         if self.story is not None and self.failure is None:
             self._narrate(me, chosen)
         if chosen is not me:
@@ -217,5 +231,5 @@ def unsearched():
     yield
     # The others go on until they block, so that what follows begins from rest.
     others = [thread for thread in schedule.threads if thread is not threading.current_thread()]
-    schedule.point(lambda: all(t.ended or (t.ready and not t.ready()) for t in others))
+    schedule.point(lambda: not any(thread.can_move() for thread in others))
     schedule.branching = True

@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 
+from tests.interleavings import modules
 from tests.interleavings.explorer import FoundError, together
-from tests.interleavings.primitives import Lock, point
+from tests.interleavings.primitives import Lock, point, sleep
 from tests.interleavings.schedule import DeadlockError
 
 
@@ -51,6 +52,44 @@ def test_a_deadlock_is_told_with_its_schedule(search):
     with pytest.raises(FoundError, match=r"main is preempted at search_itself.py:\d+") as found:
         search(scenario, locks=1)
     assert isinstance(found.value.__cause__, DeadlockError)
+
+
+def test_loops_that_poll_starve_nobody(search):
+    def scenario():
+        sent = []
+
+        def poll():
+            while not sent:
+                sleep(0)
+
+        together(poll, poll, lambda: sent.append(1))
+
+    search(scenario, locks=2, lines=1)
+
+
+def test_a_poll_may_be_repeated_before_anybody_else_has_moved(search):
+    def scenario():
+        sent = []
+
+        def look_again():
+            sleep(0)
+            return bool(sent)
+
+        return together(look_again, lambda: sent.append(1))[0]
+
+    assert search(scenario, locks=1) == {False, True}
+
+
+def test_every_module_in_which_threads_meet_is_watched():
+    # By the last part of their names, so that a module may move to another package.
+    watched = {module.__name__.rpartition(".")[2] for module in modules.where_threads_meet()}
+    assert watched >= {
+        *("cancellation", "gate", "handshake", "thread"),
+        *("call", "clock", "operation", "step", "threads", "waits"),
+        *("mailboxes", "meetings", "messages", "operations"),
+        *("futures", "request", "runner", "sequence", "starting", "submissions", "waiting"),
+        *("feed", "results"),
+    }
 
 
 def test_a_scenario_with_one_schedule_fails(search):

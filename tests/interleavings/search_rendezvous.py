@@ -1,15 +1,12 @@
 """Whole steps, from the host's call to its result, on the real backend."""
 
-import contextlib
 from functools import partial
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import parallel_device as pdev
 from device_thread import (
-    CancellationManager,
     CancelledError,
     DeadlineExceededError,
     DeadlockError,
@@ -17,29 +14,13 @@ from device_thread import (
 )
 from device_thread.handshake import Handshake
 from parallel_device.host.steps import starting
-from parallel_device.rules import arrays
 from parallel_device.rules.folding import Fold
 from parallel_device.runtime.clock import Clock
 from parallel_device.runtime.matching.transport import Transport
 from parallel_device.runtime.step import this_thread
 from tests.interleavings import schedule
 from tests.interleavings.explorer import FoundError, attempt, together
-from tests.interleavings.primitives import point
-
-
-@contextlib.contextmanager
-def devices(count):
-    # With no limit on the grace, a member that misses its wake-up is never abandoned.
-    with schedule.unsearched():
-        device = pdev.ParallelDevice(count, seed=0, blas_threads=None, grace=None)
-    yield device
-    with schedule.unsearched():
-        assert device.collect(pdev.shift, 7) == [7] * count  # and it still works
-        device.close()
-
-
-def total():
-    return pdev.all_reduce(10 ** pdev.rank())
+from tests.interleavings.steps import cancelled_meanwhile, devices, large_array, total
 
 
 def two_meetings_in_a_row():
@@ -58,16 +39,6 @@ def test_three_members_meet(search):
 
     search(scenario, locks=1)
     search(scenario, lines=1, strict=True)
-
-
-def cancelled_meanwhile(program):
-    manager = CancellationManager()
-
-    def host():
-        return attempt(lambda: (*device.collect(program, cancellation=manager),), CancelledError)
-
-    with devices(2) as device:
-        return together(host, manager.start_cancel)[0]
 
 
 def test_a_meeting_races_with_a_cancellation(search):
@@ -134,25 +105,8 @@ def test_a_start_waits_for_the_join_of_a_sibling(search, between, locks, outcome
     assert search(scenario, locks=locks) | search(scenario, lines=1, strict=True) == {outcome}
 
 
-@pytest.fixture
-def workers(monkeypatch):
-    """Lets two members share a large reduction, and lists the rank that does each slice."""
-    real_into, ranks = Fold.into, []
-
-    def into(*args):
-        point()
-        ranks.append(pdev.rank())
-        real_into(*args)
-
-    monkeypatch.setattr(Fold, "into", into)
-    monkeypatch.setattr(Transport, "workers", 2)
-    return ranks
-
-
 def large_total():
-    # Strided, so that the number of slices does not depend on the address.
-    x = np.empty((arrays.SOLO_BYTES // 32 + 1, 2))[:, 0]
-    x[:] = 10 ** pdev.rank()
+    x = large_array()
     pdev.all_reduce(x, out=x)
     assert x[0] == x[-1] == int("1" * pdev.size())
 
