@@ -9,6 +9,7 @@ from soaking.operations import OPERATIONS
 
 SMALL, LARGE = 24, 24 * 3000  # elements; any of our device counts divides them
 LARGE_CHANCE = 0.005
+BACKGROUND_CHANCE = 0.25  # of a reduction that is open throughout, and so when a fault strikes
 LONGEST_DELAY = 0.002  # about as long as a step, so that it may end at any stage of one
 
 # What one device does, with its weight and the errors that it explains.
@@ -47,6 +48,7 @@ class Plan:
         length = LARGE if random.random() < LARGE_CHANCE else SMALL
         numbers = np.random.default_rng(random.getrandbits(64))
         self.inputs = numbers.integers(1 << 40, size=(len(self.names), size, length))
+        self.has_background = random.random() < BACKGROUND_CHANCE
         self.amount = random.randrange(1, 1000)
         self.fault, self.rival = _draw(random, FAULTS), _draw(random, RIVALS)
         if self.fault in ("sleeps", "stalls"):
@@ -63,7 +65,8 @@ class Plan:
 
     def __str__(self):
         fault = f"rank {self.victim} {self.fault} at {self.moment}" if self.fault else "no fault"
-        return f"{self.names} on {self.inputs.shape[1:]}, {fault}, racing with {self.rival}"
+        names = f"{self.names}{' over a started all_reduce' * self.has_background}"
+        return f"{names} on {self.inputs.shape[1:]}, {fault}, racing with {self.rival}"
 
     @property
     def options(self):
@@ -76,7 +79,9 @@ class Plan:
         before = self.variable.value[self.host]
         self.variable.assign_add(self.amount * (np.arange(2) == self.host))
         results = []
+        lent = self.inputs[0, rank].copy()
         try:
+            background = self.has_background and pdev.start(pdev.all_reduce, lent, out=lent)
             for moment in range(len(self.names) + 1):
                 if self.fault and (rank, moment) == (self.victim, self.moment):
                     self._misbehave()
@@ -84,11 +89,13 @@ class Plan:
                         break
                 if moment < len(self.names):
                     results.append(OPERATIONS[self.names[moment]].run(self.inputs[moment, rank]))
+            if background:
+                background.wait()
         except pdev.Cancelled:
             if self.fault == "raises" and self.rival is None and self.amount % 2:
                 raise OSError("a sibling's clean-up failed too") from None
             raise
-        return before, results
+        return before, results, lent
 
     def _misbehave(self):
         if self.fault.startswith("cancels"):
@@ -107,12 +114,14 @@ class Plan:
             raise SoakError(f"masked error: the step succeeded: {self}")
         if len(results) != self.inputs.shape[1]:
             raise SoakError(f"wrong value: {len(results)} results: {self}")
-        for rank, (before, values) in enumerate(results):
+        for rank, (before, values, lent) in enumerate(results):
             if before != total:
                 raise SoakError(f"wrong variable: {before} on rank {rank}, not {total}: {self}")
             for name, inputs, value in zip(self.names, self.inputs, values, strict=True):
                 if not np.array_equal(value, OPERATIONS[name].oracle(inputs, rank)):
                     raise SoakError(f"wrong value: from {name} on rank {rank}: {self}")
+            if self.has_background and not np.array_equal(lent, self.inputs[0].sum(0)):
+                raise SoakError(f"wrong value: in a lent buffer on rank {rank}: {self}")
 
     def judge_error(self, error):
         """Check a step that failed, and return whether a device was abandoned in it."""

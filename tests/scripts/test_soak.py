@@ -24,12 +24,17 @@ kept = []
 runpy.run_module("soaking", run_name="__main__")
 """
 
-# What is broken, and what the soak must say.
+# What is broken, and what the soak must say. `start` refuses a wrapped call, so none of those that
+# the soak starts is wrapped.
 SABOTAGE = {
     "a wrong sum on one rank": (
-        "wrap(pdev, 'all_reduce', lambda real, x, *_: real() if type(x) is dict"
-        " else real() + (pdev.rank() == 1))",
-        "wrong value: from all_reduce on rank 1",
+        "wrap(pdev, 'scan', lambda real, x: real() + (pdev.rank() == 1))",
+        "wrong value: from scan on rank 1",
+    ),
+    "a wrong result of a started collective": (
+        "wrap(pdev.Operation, 'wait', lambda real, operation: real() + 1"
+        " if 'all_gather' in repr(operation) and pdev.rank() == 1 else real())",
+        "wrong value: from started collectives on rank 1",
     ),
     "a cancellation for every error": (
         "wrap(outcomes, 'failure', lambda real, step: pdev.CancelledError()"
@@ -57,7 +62,7 @@ SABOTAGE = {
         "memory leak",
     ),
     "a message that never comes": (
-        "wrap(pdev, 'recv', lambda *_: threading.Event().wait())",
+        "wrap(pdev, 'probe', lambda *_: threading.Event().wait())",
         "Timeout (",
     ),
 }
