@@ -24,6 +24,30 @@ def test_ctrl_c_in_a_wait_stops_the_submitted_steps(wait):
     assert (done.stdout, done.stderr) == ("cancelled running\nCancelledError True\n[2, 2]\n", "")
 
 
+@posix
+def test_ctrl_c_frees_devices_that_wait_for_operations_in_any_way():
+    done = python("""
+        from tests.freeing import ends
+        from tests.waiting import WAYS, wait_in_every_way
+
+        def step():
+            pdev.barrier()
+            if pdev.rank() == len(WAYS):
+                time.sleep(0.1)  # as the others settle into their waits, which they cannot announce
+                os.kill(os.getpid(), signal.SIGINT)
+            wait_in_every_way(float("inf"))
+
+        with pdev.ParallelDevice(len(WAYS) + 1, grace=None) as device:
+            for run in (device.execute, lambda fn: device.submit(fn).result()):
+                try:
+                    run(step)
+                except KeyboardInterrupt:
+                    print(*device.collect(wait_in_every_way, 0))
+        assert all(map(ends, threading.enumerate()[1:]))
+    """)
+    assert (done.stdout, done.stderr) == ("wait wait_any probe done sent\n" * 2, "")
+
+
 @pytest.mark.parametrize("dropped", [False, True])
 def test_an_error_that_nobody_retrieved_is_printed_once(dropped):
     done = python(f"""
