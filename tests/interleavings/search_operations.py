@@ -114,6 +114,26 @@ def test_a_loop_on_done_ends_when_the_sibling_returns_instead(search):
     assert outcomes == {DeadlockError}
 
 
+def test_a_poll_is_not_upset_by_siblings_that_return_during_it(search, monkeypatch):
+    # Without the GIL, another thread may move while a built-in function iterates over a set.
+    class Ranks(set):
+        def __iter__(self):
+            for rank in super().__iter__():
+                yield rank
+                point()
+
+    def init(waits, topology):
+        real_init(waits, topology)
+        waits.returned = Ranks()
+
+    def loop():
+        return poll(pdev.start(pdev.barrier, over=[1, 2]))
+
+    real_init = Waits.__init__
+    monkeypatch.setattr(Waits, "__init__", init)
+    assert search(lambda: step(list, loop, list), locks=1, strict=True) == {DeadlockError}
+
+
 def test_a_loop_on_done_races_with_a_cancellation(search):
     def loop():
         return poll(pdev.start(pdev.recv))
