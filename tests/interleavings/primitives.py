@@ -25,7 +25,8 @@ class Lock:
 
     def acquire(self, blocking=True, timeout=-1):
         me = threading.current_thread()
-        if me.unshared is self:  # a gate that is being made: nobody can race for it
+        # A finalizer's thread has no such field.
+        if getattr(me, "unshared", None) is self:  # a gate being made: nobody can race for it
             me.unshared = None
         elif not blocking or timeout == 0:
             point()
