@@ -72,6 +72,11 @@ class Waits:
             work()
         return operation.done
 
+    def is_hopeless(self, operation: Operation[Any]) -> bool:
+        """Whether it can never end, because devices have returned."""
+        with self._lock:
+            return operation.is_hopeless(self.returned)
+
     # What anybody may do with them
 
     def complete(self, operations: Sequence[Operation[Any]]) -> None:

@@ -150,7 +150,7 @@ class Operation(Generic[T]):
     def _would_end(self) -> bool:
         posted, step = self._posted, self._member.step
         # A receive whose senders have all returned is no mistake yet: it can be cancelled.
-        return step.poll(posted) or (not posted.can_cancel and posted.is_hopeless(step.returned))
+        return step.poll(posted) or (not posted.can_cancel and step.is_hopeless(posted))
 
     def _retire(self) -> None:
         if self._member.started:
