@@ -40,5 +40,5 @@ def served(checkout):
     command = [sys.executable, Path(__file__).with_name("workloads.py"), checkout]
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+    with subprocess.Popen(command, cwd=checkout, env=environment, text=True, **pipes) as process:
         yield ask
