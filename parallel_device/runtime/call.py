@@ -45,10 +45,8 @@ class Call(CallRecord):
         if member is None or member.abandoned:
             raise _no_device(name)
         self.member = member
-        self.rank = member.rank
-        self.name = name
         # `execute(pdev.all_reduce, t)` has no line on the device, so the host's stands in.
-        self.site = stacks.caller(2) or member.step.origin
+        CallRecord.__init__(self, member.rank, name, stacks.caller(2) or member.step.origin)
 
     def __enter__(self) -> Self:
         return self

@@ -16,8 +16,6 @@ class Wait:
     Each has a gate of its own, so a wake-up that comes late or twice reaches nobody.
     """
 
-    error: Callable[[], BaseException] | None = None  # set before the wake-up, in a deadlock
-
     def __init__(
         self, call: CallRecord, operations: Collection[Operation[Any]], clock: "Clock"
     ) -> None:
@@ -25,6 +23,7 @@ class Wait:
         self.operations = operations
         self.clock = clock
         self.gate = Gate()
+        self.error: Callable[[], BaseException] | None = None  # of a deadlock; set before waking
 
 
 class Clock:

@@ -17,17 +17,16 @@ class Operation(Generic[T]):
 
     can_cancel: ClassVar[bool] = False
 
-    result: Any = None
-    error: Callable[[], BaseException] | None = None  # makes one, since raising changes it
-    # Written under the step's lock, and also read without it:
-    done = False
-    under_way = False  # it will end whatever the siblings do, so a wait for it is no deadlock
-    work: Callable[[], None] | None = None  # what its device can do for it; it takes it unlocked
-    # Its device's own:
-    _conversions: tuple[Callable[[Any], Any], ...] = ()
-
     def __init__(self, call: CallRecord) -> None:
         self.call = call
+        self.result: Any = None
+        self.error: Callable[[], BaseException] | None = None  # makes one: raising changes it
+        # Written under the step's lock, and also read without it:
+        self.done = False
+        self.under_way = False  # it will end whatever siblings do, so a wait for it is no deadlock
+        self.work: Callable[[], None] | None = None  # for its device, which clears it unlocked
+        # Its device's own:
+        self._conversions: tuple[Callable[[Any], Any], ...] = ()
 
     def then(self: "Operation[Any]", convert: Callable[[Any], U]) -> "Operation[U]":
         """Have the result pass through `convert`, once, when its device first asks for it."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from device_thread.thread import SHORT_GRACE
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.clock import REAL_CLOCK, Clock
 from parallel_device.runtime.failures import diagnosis, stacks
-from parallel_device.runtime.failures.records import RECENT_CALLS, CallRecord, MemberRecord
+from parallel_device.runtime.failures.records import CallRecord, MemberRecord
 from parallel_device.runtime.matching.matcher import LocalMatcher, Matcher
 from parallel_device.runtime.matching.transport import SHARED_MEMORY, Transport
 from parallel_device.runtime.operation import Operation
@@ -48,21 +47,7 @@ class StepConfig:
 class Step(Waits):
     """The state that the devices of one step share: who still runs, and when and why to stop."""
 
-    # Set before any device runs:
     members: Sequence[Member]
-    id: int | None = None  # the library's own steps have none
-    keeps_results = False  # they become tensors, and so can stay on the devices
-    transport: Transport = SHARED_MEMORY
-    # Only ever set, by the host:
-    interrupted = False
-    # Guarded by the lock, and also read without it:
-    matcher: Matcher | None = None  # made on first use
-    over = False  # every member has finished or been abandoned
-    give_up_at = math.inf  # on the real clock
-    _followers: CancellationManager | None = None  # holds the callbacks of `on_stop`
-
-    _cancellation: CancellationManager | None = None
-    _link: int | None = None  # the token of its `stop` with the enclosing step
 
     def __init__(
         self,
@@ -77,7 +62,20 @@ class Step(Waits):
         self.enclosing = enclosing  # the device whose code started this step, if any
         self.origin = stacks.caller(2)
         self.changed = Gate()  # opens for whoever waits for the step, when it stops or is over
-        self.errors: list[tuple[Precedence, BaseException]] = []  # guarded by the lock
+        # Set before any device runs:
+        self.id: int | None = None  # the library's own steps have none
+        self.keeps_results = False  # they become tensors, and so can stay on the devices
+        self.transport: Transport = SHARED_MEMORY
+        self.interrupted = False  # only ever set, by the host
+        # Guarded by the lock, and also read without it:
+        self.errors: list[tuple[Precedence, BaseException]] = []
+        self.matcher: Matcher | None = None  # made on first use
+        self.over = False  # every member has finished or been abandoned
+        self.give_up_at = math.inf  # on the real clock
+        self._followers: CancellationManager | None = None  # holds the callbacks of `on_stop`
+        # What stops it from outside:
+        self._cancellation: CancellationManager | None = None
+        self._link: int | None = None  # the token of its `stop` with the enclosing step
         if cancellation is not None:
             # A child is told first, so a slow callback of the caller's cannot hold up the stop.
             self._cancellation = CancellationManager(cancellation)
@@ -282,17 +280,15 @@ class Restriction(NamedTuple):
 class Member(MemberRecord):
     """A device within a step. Its own thread owns the fields, except where a comment says."""
 
-    thread_id: int | None = None
-    result: Any = None
-    restriction: Restriction | None = None
-    started: dict[Operation[Any], None] | None = None  # those not yet waited for, in order
-    finished = False  # written under the step's lock
-
     def __init__(self, step: Step, rank: int, task: Task) -> None:
+        super().__init__(rank)
         self.step = step
-        self.rank = rank
         self.task: Task | None = task
-        self.recent = deque(maxlen=RECENT_CALLS)
+        self.thread_id: int | None = None
+        self.result: Any = None
+        self.restriction: Restriction | None = None
+        self.started: dict[Operation[Any], None] | None = None  # those not yet waited for, in order
+        self.finished = False  # written under the step's lock
         self.features: dict[type, Any] = {}  # what variables, generators and the like keep here
 
     def feature(self, kind: type[T]) -> T:

@@ -24,13 +24,12 @@ class Waits:
     when all unfinished devices are blocked, nothing more can happen, and no timer is needed.
     """
 
-    # Set before any device runs:
-    members: Sequence[MemberRecord] = ()
-    clock: Clock = REAL_CLOCK
-    observers: tuple[Observer, ...] = ()
-
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
+        # Set before any device runs:
+        self.members: Sequence[MemberRecord] = ()
+        self.clock: Clock = REAL_CLOCK
+        self.observers: tuple[Observer, ...] = ()
         # Guards the fields below; `stopped` and `returned` are also read without it. The matcher's
         # and the clock's locks may be taken under it, and never the other way round.
         self._lock = threading.Lock()

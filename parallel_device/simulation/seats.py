@@ -1,6 +1,5 @@
 """One device in one simulated step: its clock, and the booking of its time as that moves."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -57,21 +56,6 @@ class Stopwatch:
 class Seat:
     """A member's place in the simulation. It is used with the turn, or under the turns' lock."""
 
-    start: Callable[[], None] | None = None  # hands it to its thread, on its first turn
-    gone = False  # finished, or evicted
-    due = 0.0  # when it was last made ready to go on
-    points = 0  # cancellation points so far
-    cpu_mark = 0.0  # its thread's CPU time, up to which it has been charged
-    held_up_by: int | None = None  # the rank for which it has waited most in this step
-    held_up = 0.0  # and for how long
-    landed: tuple[Flight, CallRecord] | None = None  # its latest operation to end, and how
-    # For telling a loop that polls from one that gets on:
-    timeless = 0  # cancellation points since its clock last moved
-    allowance = 0  # how many will not count, because they may be for transfers that it started
-    watches_clock = False  # it has read its clock since it last polled in vain
-    paused = 0.0  # the time that has passed in such a loop
-    yields_until = 0.0  # while its clock stands still, what is due by then goes first
-
     def __init__(
         self, member: Member, clock: float, accounts: Accounts, tracer: Tracer | None
     ) -> None:
@@ -79,9 +63,23 @@ class Seat:
         self.rank = member.rank
         self.clock = clock
         self.gate = Gate()  # opens when it gets the turn
+        self.start: Callable[[], None] | None = None  # hands it to its thread, on its first turn
+        self.gone = False  # finished, or evicted
+        self.due = 0.0  # when it was last made ready to go on
+        self.points = 0  # cancellation points so far
+        self.cpu_mark = 0.0  # its thread's CPU time, up to which it has been charged
+        self.held_up_by: int | None = None  # the rank for which it has waited most in this step
+        self.held_up = 0.0  # and for how long
         self.flights: dict[Operation[Any], Flight] = {}  # of its operations that have matched
+        self.landed: tuple[Flight, CallRecord] | None = None  # the latest of them to end
         self.in_background = Stopwatch()  # runs while transfers that it started are under way
-        self.misses: Counter[Hashable] = Counter()  # polls in vain since it last got anywhere
+        # For telling a loop that polls from one that gets on:
+        self.misses: dict[Hashable, int] = {}  # polls in vain since it last got anywhere
+        self.timeless = 0  # cancellation points since its clock last moved
+        self.allowance = 0  # how many will not count, since they may be for started transfers
+        self.watches_clock = False  # it has read its clock since it last polled in vain
+        self.paused = 0.0  # the time that has passed in such a loop
+        self.yields_until = 0.0  # while its clock stands still, what is due by then goes first
         self._accounts = accounts
         self._tracer = tracer
 

@@ -101,16 +101,16 @@ class VirtualTime(Clock, Observer):
     def give_way(self, rank: int, sought: Hashable) -> None:
         # A few looks cost no time, so that a device can go on with other work.
         seat = self._seats[rank]
-        seat.misses[sought] += 1
+        misses = seat.misses[sought] = seat.misses.get(sought, 0) + 1
         watches_clock, seat.watches_clock = seat.watches_clock, False
-        if seat.misses[sought] < _LOOKS:
+        if misses < _LOOKS:
             return
         self.turns.defer(seat)
         if watches_clock:  # it may have a deadline, which a leap to the next event would miss
             pause = max(1e-6, seat.paused / 50)
             seat.paused += pause
             self._pass_time(seat, pause)
-        elif seat.misses[sought] >= _MISSES:
+        elif misses >= _MISSES:
             self.turns.let_the_future_in(seat)
 
     def spend(self, rank: int, seconds: float, flops: float, nbytes: float) -> None:

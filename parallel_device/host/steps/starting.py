@@ -37,10 +37,9 @@ class _SiblingsJoin(waiting.Wakeup):
     It is never hopeless, because any sibling that still runs may make the join.
     """
 
-    under_way = False
-
     def __init__(self, call: str, starter: int) -> None:
         super().__init__(call)
+        self.under_way = False
         self._starter = starter
 
     def wait(self, seconds: float = math.inf) -> None:

@@ -51,10 +51,11 @@ def unwind_if_stopped(call: str) -> None:
 class Wakeup(Operation[None]):
     """What a `Gate` is to the host, for device code: a stop of its step ends the wait too."""
 
-    under_way = True  # the other device goes on by itself
+    call: Call
 
     def __init__(self, call: str) -> None:
-        self.call: Call = Call(call)
+        super().__init__(Call(call))
+        self.under_way = True  # the other device goes on by itself
 
     def open(self) -> None:
         """End the wait, which may not have begun yet."""

@@ -161,7 +161,7 @@ class Failure:
 
     def apply(self, member: Member) -> None:
         """On the host, make `member` say the same, and stop its step."""
-        record = MemberRecord()
+        record = MemberRecord(member.rank)
         record.error = self.error.rebuild() if self.error else None
         record.precedence, record.cancelled_in = self.precedence, self.cancelled_in
         record.recent = deque(self.recent, RECENT_CALLS)

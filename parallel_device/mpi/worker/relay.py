@@ -143,7 +143,9 @@ class Relay(Matcher):
 class _Question(Operation[Any]):
     """The host always answers, if only that the step has stopped. Until then peers may need us."""
 
-    under_way = True
+    def __init__(self, call: CallRecord) -> None:
+        super().__init__(call)
+        self.under_way = True
 
     def is_in_use(self) -> bool:
         return True

@@ -12,22 +12,22 @@ from parallel_device.rules.topology import Topology
 from parallel_device.runtime.failures import stacks
 
 RECENT_CALLS = 16
+_NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 
 
 class CallRecord:
     """One library call in device code. It outlives the call, so it holds none of the data."""
 
-    rule: Rule | None = None  # of a collective
-    options: Mapping[str, Any] = MappingProxyType({})  # of any other call
-    over: Over = None
-    label: str | None = None
-    started = False  # by `start`, so that the caller goes on without its result
-    awaits: "CallRecord | None" = None  # the started call that this one waits for
-
     def __init__(self, rank: int, name: str, site: stacks.Site | None) -> None:
         self.rank = rank
         self.name = name
         self.site = site
+        self.rule: Rule | None = None  # of a collective
+        self.options = _NO_OPTIONS  # of any other call
+        self.over: Over = None
+        self.label: str | None = None
+        self.started = False  # by `start`, so that the caller goes on without its result
+        self.awaits: CallRecord | None = None  # the started call that this one waits for
 
     @property
     def place(self) -> str:
@@ -45,16 +45,17 @@ class CallRecord:
 class MemberRecord:
     """How one device has fared in a step."""
 
-    rank: int
-    # Written by its own thread:
-    recent: deque[CallRecord]
-    cancelled_in: CallRecord | None = None  # where it first received `Cancelled`
-    caught = False  # device code swallowed `error`
-    # Written under the step's lock:
-    error: BaseException | None = None
-    precedence = 0  # of `error`
-    abandoned = False
-    stack: stacks.Stack | None = None  # where it was when time ran out
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        # Written by its own thread:
+        self.recent: deque[CallRecord] = deque(maxlen=RECENT_CALLS)
+        self.cancelled_in: CallRecord | None = None  # where it first received `Cancelled`
+        self.caught = False  # device code swallowed `error`
+        # Written under the step's lock:
+        self.error: BaseException | None = None
+        self.precedence = 0  # of `error`
+        self.abandoned = False
+        self.stack: stacks.Stack | None = None  # where it was when time ran out
 
 
 class StepRecord(Protocol):

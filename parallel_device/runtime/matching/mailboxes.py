@@ -126,7 +126,7 @@ class _Send(Operation[None]):
     """It is never hopeless: a recipient that returns has left a message unread, which says more."""
 
     def __init__(self, call: CallRecord, mailboxes: Mailboxes) -> None:
-        self.call = call
+        Operation.__init__(self, call)
         self._mailboxes = mailboxes
 
     def awaited(self) -> Collection[int]:
@@ -143,7 +143,6 @@ class _Send(Operation[None]):
 
 class _Receive(Operation[Message]):
     can_cancel = True
-    number = 0  # its place among those that found no message
 
     def __init__(
         self,
@@ -154,12 +153,13 @@ class _Receive(Operation[Message]):
         tag: Tag | AnyTag,
         takes: bool,
     ) -> None:
-        self.call = call
+        Operation.__init__(self, call)
         self._mailboxes = mailboxes
         self.topic: _Topic = group.context, tag
         self.source = source
         self.sources: Collection[int] = group.positions if source is None else (source,)
         self.takes = takes
+        self.number = 0  # its place among those that found no message
 
     def cancel(self) -> bool:
         return self._mailboxes.withdraw(self)

@@ -75,11 +75,6 @@ class Meeting:
     then on a stop frees none of them, because they are using each other's buffers.
     """
 
-    has_begun = False
-    _workers = 0  # members that are inside `work`
-    _jobs: deque[Callable[[], object]] | None = None  # workers pop them atomically
-    _error: Callable[[], BaseException] | None = None  # any worker sets it, without the lock
-
     def __init__(self, meetings: Meetings, key: _Key, group: Group) -> None:
         self.meetings = meetings
         self.key = key
@@ -87,6 +82,10 @@ class Meeting:
         self.missing = group.size
         self.arrivals: list[Any] = [None] * group.size  # by position, for those who have come
         self.offers: list[Any] = [None] * group.size
+        self.has_begun = False
+        self._workers = 0  # members that are inside `work`
+        self._jobs: deque[Callable[[], object]] | None = None  # workers pop them atomically
+        self._error: Callable[[], BaseException] | None = None  # any worker sets it, unlocked
 
     def work(self) -> None:
         """Compute it, or help with that. The last worker to finish completes it."""
@@ -171,7 +170,7 @@ class _Arrival(Operation[Any]):
     """One member's operation in a meeting."""
 
     def __init__(self, call: CallRecord, meeting: Meeting) -> None:
-        self.call = call
+        Operation.__init__(self, call)
         self._meeting = meeting
 
     def match(self) -> Meeting:

@@ -48,9 +48,7 @@ class Tracer(Observer):
         self._lock = threading.Lock()
         self._nested: defaultdict[int, list[Span]] = defaultdict(list)  # by rank, outermost first
         self._operations: defaultdict[int, dict[CallRecord, Span]] = defaultdict(dict)
-        self._latest: dict[
-            int, float
-        ] = {}  # by rank; others write only while it is parked or gone
+        self._latest: dict[int, float] = {}  # by rank; others write only while it is parked or gone
 
     def span(
         self, rank: int, kind: Kind, name: str, site: stacks.Site | None = None
