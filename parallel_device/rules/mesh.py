@@ -26,8 +26,8 @@ class Group:
         self.ranks = tuple(ranks)
         self.size = len(ranks)
         self.positions = {rank: position for position, rank in enumerate(ranks)}
-        # Equal for equal groups however they were spelled, and hashed once however large.
-        self.key = ",".join(map(str, ranks))
+        # Equal for equal groups of one context however spelled, and hashed once however large.
+        self.key = ",".join(map(str, ranks)) + (f" in {context}" if context else "")
 
     @cached_property
     def fingerprint(self) -> int:
@@ -36,7 +36,7 @@ class Group:
 
     def position(self, value: Any, name: str) -> int:
         """Check that `value` counts a member of this group, as a root or a destination does."""
-        position = checks.integer(value, name)
+        position = value if type(value) is int else checks.integer(value, name)
         if not 0 <= position < self.size:
             raise InvalidArgumentError(
                 f"{name}={position} is not in a group of {self.size}. "

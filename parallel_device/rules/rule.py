@@ -98,6 +98,36 @@ class Computation:
     index: int = 0  # of the leaf being computed
 
 
+def perform(offers: Sequence[Offer]) -> Jobs:
+    """`compute(check(offers))`, by a short way where each member gives one array and gets one."""
+    first, column = offers[0], []
+    rule = first.rule
+    for offer in offers:
+        if offer.structure is not None or offer.own is not None or offer.out is not None:
+            break
+        if (offer.rule is not rule and offer.rule != rule) or offer.label != first.label:
+            break
+        column += offer.leaves
+        if type(column[-1]) is not ndarray or column[-1].dtype != column[0].dtype:
+            break
+    else:
+        if rule.giver() is None and rule.receiver() is None:
+            return _perform_on(column, offers)
+    return compute(check(offers))
+
+
+def _perform_on(column: list[Leaf], offers: Sequence[Offer]) -> Jobs:
+    rule = offers[0].rule
+    computation = Computation(offers, len(offers), None, [], [], False, False)
+    try:
+        results = rule.compute(column, rule.check(column, computation), computation)
+    except UnfitLeafError as unfit:
+        raise InvalidArgumentError(f"in {rule.name}, x {unfit}") from None
+    for position, offer in enumerate(offers):
+        offer.result = results[position]
+    return computation.jobs
+
+
 def check(offers: Sequence[Offer]) -> Computation:
     """Require that the offers make one collective, from their headers alone.
 
@@ -105,22 +135,23 @@ def check(offers: Sequence[Offer]) -> Computation:
     changes no offer, so every array may be a phantom.
     """
     rule, label = offers[0].rule, offers[0].label
+    giver = rule.giver()
+    structure = offers[giver or 0].structure
     has_own = has_out = False
+    everyones_leaves = []
     for offer in offers:
         if (offer.rule is not rule and offer.rule != rule) or offer.label != label:
             same_call(offers)
+        if giver is None and offer.structure != structure:
+            same_call(offers)  # which says more
+            agreement.same_structure([(each.leaves, each.structure) for each in offers])
         if offer.own is not None:
             has_own = True
         if offer.out is not None:
             has_out = True
-    giver = rule.giver()
-    givers = offers if giver is None else [offers[giver]]
-    structure = givers[0].structure
-    everyones_leaves = []
-    for offer in givers:
-        if offer.structure != structure:
-            agreement.same_structure([(each.leaves, each.structure) for each in givers])
         everyones_leaves.append(offer.leaves)
+    if giver is not None:
+        everyones_leaves = [everyones_leaves[giver]]
     computation = Computation(offers, len(offers), giver, [], [], has_own, has_out)
     if has_own:
         rule.check_own(computation)

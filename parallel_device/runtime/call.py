@@ -80,7 +80,7 @@ class Call(CallRecord):
         step = self.member.step
         for observer in step.observers:
             observer.on_checkpoint(self, leaves)
-        if step.must_unwind:
+        if step.stopped or (step.cancellation and step.must_unwind):
             raise Cancelled
 
     def wait(self, operation: Operation[T]) -> T:

@@ -25,22 +25,21 @@ class Operation(Generic[T]):
         self.done = False
         self.under_way = False  # it will end whatever siblings do, so a wait for it is no deadlock
         self.work: Callable[[], None] | None = None  # for its device, which clears it unlocked
-        # Its device's own:
-        self._conversions: tuple[Callable[[Any], Any], ...] = ()
+        self._convert: Callable[[Any], Any] | None = None  # its device's own
 
     def then(self: "Operation[Any]", convert: Callable[[Any], U]) -> "Operation[U]":
         """Have the result pass through `convert`, once, when its device first asks for it."""
-        self._conversions += (convert,)
+        earlier = self._convert
+        self._convert = convert if earlier is None else lambda result: convert(earlier(result))
         return self
 
     def outcome(self) -> T:
         """Return the result or raise the error of an operation that is done."""
-        __tracebackhide__ = True
         if self.error is not None:
+            __tracebackhide__ = True
             raise self.error()
-        for convert in self._conversions:
-            self.result = convert(self.result)
-            self._conversions = self._conversions[1:]
+        if self._convert is not None:
+            self.result, self._convert = self._convert(self.result), None
         result: T = self.result
         return result
 

@@ -74,12 +74,12 @@ class Step(Waits):
         self.give_up_at = math.inf  # on the real clock
         self._followers: CancellationManager | None = None  # holds the callbacks of `on_stop`
         # What stops it from outside:
-        self._cancellation: CancellationManager | None = None
+        self.cancellation: CancellationManager | None = None
         self._link: int | None = None  # the token of its `stop` with the enclosing step
         if cancellation is not None:
             # A child is told first, so a slow callback of the caller's cannot hold up the stop.
-            self._cancellation = CancellationManager(cancellation)
-            self._token = self._cancellation.register(self.stop)
+            self.cancellation = CancellationManager(cancellation)
+            self._token = self.cancellation.register(self.stop)
             if self._token is None:
                 self.stop()
         if enclosing is not None:
@@ -100,12 +100,12 @@ class Step(Waits):
     @property
     def reason(self) -> object:
         """What the caller's manager was cancelled with, if it was."""
-        return self._cancellation and self._cancellation.reason
+        return self.cancellation and self.cancellation.reason
 
     @property
     def must_unwind(self) -> bool:
         """Whether it is stopped, or is cancelled and the canceller is on its way to stop it."""
-        return self.stopped or (self._cancellation is not None and self._cancellation.is_cancelled)
+        return self.stopped or (self.cancellation is not None and self.cancellation.is_cancelled)
 
     def assign(self, tasks: Iterable[Task], first_rank: int = 0) -> None:
         """Give each device in this process its task."""
@@ -194,8 +194,8 @@ class Step(Waits):
 
     def dispose(self) -> None:
         """Let go of all data, and break every cycle, so that nothing waits for the collector."""
-        if self._cancellation is not None:
-            self._cancellation.try_deregister(self._token)
+        if self.cancellation is not None:
+            self.cancellation.try_deregister(self._token)
         if self.enclosing is not None:
             self.enclosing.step.remove_on_stop(self._link)
         for member in self.members:

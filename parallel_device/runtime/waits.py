@@ -119,18 +119,19 @@ class Waits:
         """Block until it is worth looking at the operations again. False if time ran out."""
         rank, operations = wait.call.rank, wait.operations
         with self._lock:
-            needs_sibling = bool(operations) and not self.stopped
+            needs_sibling = bool(operations)
             for operation in operations:
                 if operation.done or operation.work is not None:
                     return True
-                needs_sibling = needs_sibling and not operation.under_way
+                if operation.under_way:
+                    needs_sibling = False
             if self.stopped and not any(each.is_in_use() for each in operations):
                 raise Cancelled
             self._parked[rank] = wait
-            if needs_sibling:
+            if needs_sibling and not self.stopped:
                 self._blocked[rank] = wait
-                is_last = len(self._blocked) == self._unfinished
-                if is_last or next(iter(operations)).is_hopeless(self.returned):
+                any_one = next(iter(operations))
+                if len(self._blocked) == self._unfinished or any_one.is_hopeless(self.returned):
                     self._end_hopeless_waits()
         if not wait.clock.park(wait, seconds):
             with self._lock:

@@ -3,14 +3,11 @@
 import heapq
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from parallel_device.simulation.links import Phase
-
-_Shares: TypeAlias = tuple[tuple[int, float], ...]
-"""Links, each with the share of it that a transfer takes at full speed."""
 
 
 @dataclass(slots=True, eq=False)
@@ -24,7 +21,7 @@ class _Transfer:
 class _Flow:
     """The transfers that load the same links alike. They slow down together, however many."""
 
-    shares: _Shares
+    shares: dict[int, float]  # by link, for one transfer at full speed
     since: float
     progress: float = 0.0  # seconds at full speed that it has made good, as of `since`
     slowdown: float = 1.0
@@ -46,9 +43,9 @@ class Network:
         self._now = 0.0
         self._queue: list[tuple[float, int, _Transfer | _Flow]] = []
         self._numbers = itertools.count()  # ties never depend on identity
-        self._flows: dict[_Shares, _Flow] = {}
-        self._users: dict[int, dict[_Flow, float]] = {}  # by link, with each one's demand
-        self._changed: dict[int, None] = {}  # links whose users have changed at `_now`
+        self._flows: dict[tuple[tuple[int, float], ...], _Flow] = {}  # by their shares
+        self._users: defaultdict[int, dict[_Flow, None]] = defaultdict(dict)  # by link
+        self._changed: dict[int, float] = {}  # its keys are the links whose use changed at `_now`
 
     def start(self, plan: Sequence[Phase], time: float, on_end: Callable[[float], None]) -> None:
         """Begin a transfer at `time`. `advance` calls `on_end` with the time at which it ends."""
@@ -73,17 +70,26 @@ class Network:
             self._end_phase(due)
 
     def _enter(self, transfer: _Transfer, phase: Phase) -> None:
-        shares = tuple(phase.shares.items())
-        flow = self._flows.setdefault(shares, _Flow(shares, self._now))
+        key = tuple(phase.shares.items())
+        flow = self._flows.get(key)
+        if flow is None:
+            flow = self._flows[key] = _Flow(phase.shares, self._now)
+            for link in flow.shares:
+                self._users[link][flow] = None
         flow.catch_up(self._now)
         heapq.heappush(flow.ends, (flow.progress + phase.seconds, next(self._numbers), transfer))
-        self._note_demand(flow)
+        self._changed.update(flow.shares)
 
     def _leave(self, flow: _Flow) -> None:
         flow.progress, flow.since, ended = flow.ends[0][0], self._now, []
         while flow.ends and flow.ends[0][0] == flow.progress:
             ended.append(heapq.heappop(flow.ends)[2])
-        self._note_demand(flow)
+        if not flow.ends:
+            del self._flows[tuple(flow.shares.items())]
+            for link in flow.shares:
+                del self._users[link][flow]
+        if self._flows:
+            self._changed.update(flow.shares)
         for transfer in ended:
             self._end_phase(transfer)
 
@@ -92,18 +98,6 @@ class Network:
             self._schedule(transfer, self._now + transfer.phases[-1].latency)
         else:
             transfer.on_end(self._now)
-
-    def _note_demand(self, flow: _Flow) -> None:
-        if not flow.ends:
-            del self._flows[flow.shares]
-        for link, share in flow.shares:
-            users = self._users.setdefault(link, {})
-            if flow.ends:
-                users[flow] = share * len(flow.ends)
-            else:
-                del users[flow]
-            if users:
-                self._changed[link] = None
 
     def _first(self) -> float:
         queue = self._queue
@@ -116,12 +110,20 @@ class Network:
         heapq.heappush(self._queue, (time, due.event, due))
 
     def _share_out(self) -> None:
-        affected = dict.fromkeys(user for link in self._changed for user in self._users[link])
+        users = self._users
+        affected = {flow: None for link in self._changed for flow in users[link]}
         self._changed.clear()
-        links = {link for flow in affected for link, _ in flow.shares}
-        demand = {link: math.fsum(self._users[link].values()) for link in links}
+        shared = {link for flow in affected for link in flow.shares if len(users[link]) > 1}
+        demand = {
+            link: math.fsum(f.shares[link] * len(f.ends) for f in users[link]) for link in shared
+        }
         for flow in affected:
             flow.catch_up(self._now)
-            flow.slowdown = max(1.0, *[demand[link] for link, _ in flow.shares])
+            # Even by itself it slows down, because each of its transfers fills its busiest link.
+            on_shared = map(demand.__getitem__, demand.keys() & flow.shares.keys())
+            flow.slowdown = max([len(flow.ends), *on_shared])
             left = max(0.0, flow.ends[0][0] - flow.progress)
             self._schedule(flow, self._now + left * flow.slowdown)
+
+    def _demand(self, link: int) -> float:
+        return math.fsum(flow.shares[link] * len(flow.ends) for flow in self._users[link])

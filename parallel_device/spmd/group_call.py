@@ -51,9 +51,8 @@ class GroupCall(Call):
 
         Here and in `meet`, `plain` goes past the member's interceptor.
         """
-        interceptor: Interceptor | None = self.member.features.get(Interceptor)
-        if interceptor is not None and not plain:
-            return interceptor.offer(self, rule, x, in_place)
+        if Interceptor in self.member.features and not plain:
+            return self._interceptor().offer(self, rule, x, in_place)
         self.rule, label = rule, self.label
         if label is not None and type(label) is not str:
             raise InvalidArgumentError(f"label must be a string, not {checks.shown(label)}")
@@ -66,12 +65,15 @@ class GroupCall(Call):
 
     def meet(self, offer: Offer, plain: bool = False) -> Operation[Any]:
         """Post the offer."""
-        interceptor: Interceptor | None = self.member.features.get(Interceptor)
-        if interceptor is not None and not plain:
-            return interceptor.meet(self, offer)
+        if Interceptor in self.member.features and not plain:
+            return self._interceptor().meet(self, offer)
         self.checkpoint(offer.leaves)
         return self.matcher.meet(self, self.group, offer)
 
     def post(self, rule: Rule, x: Any) -> Operation[Any]:
         """`offer` and `meet` in one."""
         return self.meet(self.offer(rule, x))
+
+    def _interceptor(self) -> Interceptor:
+        interceptor: Interceptor = self.member.features[Interceptor]
+        return interceptor

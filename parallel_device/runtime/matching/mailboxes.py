@@ -65,6 +65,8 @@ class Mailboxes:
         done: list[Operation[Any]] = []
         with self._lock:
             inbox = self._inboxes[call.rank]
+            if tag is ANY_TAG:
+                inbox.expect_any_tag()
             message = inbox.find_message(receive)
             if message is None:
                 receive.number = next(self._numbers)
@@ -181,18 +183,19 @@ class _Inbox:
     """What waits at one device. Each queue is an ordered set, oldest first, and none is empty."""
 
     def __init__(self) -> None:
-        # By topic, then by sender. A message is filed twice: under its tag, and under ANY_TAG.
-        self.messages: dict[_Topic, dict[int, OrderedDict[Message, None]]] = {}
+        self.messages: dict[_Topic, dict[int, OrderedDict[Message, None]]] = {}  # then by sender
         # By topic and sender, which is `None` for any.
         self.receives: dict[tuple[_Topic, int | None], OrderedDict[_Receive, None]] = {}
+        # Once a receive has asked for ANY_TAG, a message is filed under that as well as its own.
+        self._also: tuple[AnyTag, ...] = ()
 
     def add_message(self, message: Message) -> None:
-        for tag in message.tag, ANY_TAG:
+        for tag in message.tag, *self._also:
             senders = self.messages.setdefault((message.context, tag), {})
             senders.setdefault(message.source, OrderedDict())[message] = None
 
     def remove_message(self, message: Message) -> None:
-        for tag in message.tag, ANY_TAG:
+        for tag in message.tag, *self._also:
             senders = self.messages[message.context, tag]
             del senders[message.source][message]
             if not senders[message.source]:
@@ -200,10 +203,18 @@ class _Inbox:
                 if not senders:
                     del self.messages[message.context, tag]
 
+    def expect_any_tag(self) -> None:
+        if not self._also:
+            self._also = (ANY_TAG,)
+            for message in sorted(self.unread(), key=_number):
+                self.add_message(message)
+
     def find_message(self, receive: _Receive) -> Message | None:
         senders = self.messages.get(receive.topic)
         if senders is None:
             return None
+        if receive.source is not None:
+            return next(iter(senders.get(receive.source, ())), None)
         fewer, more = sorted((senders, receive.sources), key=len)
         heads = [next(iter(senders[source])) for source in fewer if source in more]
         return min(heads, key=_number, default=None)
@@ -226,7 +237,7 @@ class _Inbox:
 
     def pop_receive(self, message: Message) -> _Receive | None:
         oldest = None
-        for tag in message.tag, ANY_TAG:
+        for tag in message.tag, *self._also:
             for source in message.source, None:
                 for receive in self.receives.get(((message.context, tag), source), ()):
                     if message.source in receive.sources:

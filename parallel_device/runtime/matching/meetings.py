@@ -23,9 +23,6 @@ from parallel_device.runtime.waits import Waits
 
 __tracebackhide__ = True  # pytest shows the user's call instead
 
-_Key = tuple[int, str, int]
-"""A context, a group and a sequence number."""
-
 
 class Meetings:
     """The collectives of one step."""
@@ -33,83 +30,95 @@ class Meetings:
     def __init__(self, step: Waits, transport: Transport) -> None:
         self.step = step
         self.transport = transport
-        self.lock = threading.Lock()  # guards the fields below, and those of every meeting
-        self.open: dict[_Key, Meeting] = {}  # until somebody begins to compute them
-        self._counts: dict[tuple[int, str], list[int]] = {}  # each member's calls in a group
+        self.lock = threading.Lock()  # guards the field below, and those of every meeting
+        # By group: how many collectives each member has posted, and by that count the meetings
+        # that nobody has begun to compute.
+        self._groups: dict[str, tuple[list[int], dict[int, Meeting]]] = {}
 
     def meet(self, call: CallRecord, group: Group, offer: Offer) -> Operation[Any]:
         """Post one member's side of a collective."""
         position = group.positions[call.rank]
         with self.lock:
-            counts = self._counts.get((group.context, group.key))
-            if counts is None:
-                counts = self._counts[group.context, group.key] = [0] * group.size
-            key = group.context, group.key, counts[position]
-            counts[position] += 1
-            meeting = self.open.get(key)
+            if group.key not in self._groups:
+                self._groups[group.key] = [0] * group.size, {}
+            counts, open_meetings = self._groups[group.key]
+            count = counts[position]
+            counts[position] = count + 1
+            meeting = open_meetings.get(count)
             if meeting is None:
-                meeting = self.open[key] = Meeting(self, key, group)
+                meeting = open_meetings[count] = Meeting(self, group, count)
             arrival = meeting.arrivals[position] = _Arrival(call, meeting)
             meeting.offers[position] = offer
             meeting.missing -= 1
             if meeting.missing:
                 return arrival
-        if call.started and not self.transport.is_eager:
-            self.step.hand_out(meeting.arrivals, meeting.work, group.size)
+            # A device that is about to wait has nothing better to do.
+            computes = (not call.started or self.transport.is_eager) and self.begin(meeting)
+        if computes:
+            meeting.run(meeting.apply)
         else:
-            meeting.work()  # its device is about to wait, and so has nothing better to do
+            self.step.hand_out(meeting.arrivals, meeting.work, group.size)
         return arrival
+
+    def begin(self, meeting: "Meeting") -> bool:
+        """Make the caller, which has the lock, the first worker, unless the step has stopped."""
+        # Checked under the lock, so that nothing begins after `is_in_use` has said no.
+        if self.step.stopped:
+            return False
+        del self._groups[meeting.group.key][1][meeting.count]
+        meeting.has_begun, meeting.workers = True, 1
+        return True
 
     def close(self) -> None:
         """Let go of the data of the collectives that never took place."""
         with self.lock:
-            left, self.open = self.open, {}
-        for meeting in left.values():
-            meeting.offers = meeting.arrivals = []
+            groups, self._groups = self._groups, {}
+        for _, open_meetings in groups.values():
+            for meeting in open_meetings.values():
+                meeting.offers = meeting.arrivals = []
 
 
 class Meeting:
     """One collective of one group.
 
-    The first member to `work` on it applies the rule, and others may help with a large one. From
+    The first member to work on it applies the rule, and others may help with a large one. From
     then on a stop frees none of them, because they are using each other's buffers.
     """
 
-    def __init__(self, meetings: Meetings, key: _Key, group: Group) -> None:
+    def __init__(self, meetings: Meetings, group: Group, count: int) -> None:
         self.meetings = meetings
-        self.key = key
         self.group = group
-        self.missing = group.size
-        self.arrivals: list[Any] = [None] * group.size  # by position, for those who have come
-        self.offers: list[Any] = [None] * group.size
+        self.count = count
+        self.missing = size = group.size
+        self.arrivals: list[Any] = [None] * size  # by position, for those who have come
+        self.offers: list[Any] = [None] * size
         self.has_begun = False
-        self._workers = 0  # members that are inside `work`
+        self.workers = 0  # members that are inside `run`
         self._jobs: deque[Callable[[], object]] | None = None  # workers pop them atomically
         self._error: Callable[[], BaseException] | None = None  # any worker sets it, unlocked
 
     def work(self) -> None:
-        """Compute it, or help with that. The last worker to finish completes it."""
+        """Compute it, or help with that, if there is still something to do."""
         meetings = self.meetings
         with meetings.lock:
-            is_first = not self.has_begun
-            can_help = self._jobs and 0 < self._workers < meetings.transport.workers
-            # Checked under the lock, so that nothing begins after `is_in_use` has said no.
-            if meetings.step.stopped or not (is_first or can_help):
+            if not self.has_begun and meetings.begin(self):
+                part = self.apply
+            elif self._jobs and 0 < self.workers < meetings.transport.workers:
+                self.workers += 1
+                part = self._run_jobs
+            else:
                 return
-            if is_first:
-                del meetings.open[self.key]
-            self.has_begun = True
-            self._workers += 1
+        self.run(part)
+
+    def run(self, part: Callable[[], None]) -> None:
+        """Do one worker's part. The last worker to finish completes the collective."""
         try:
-            QUIET.copy().run(self._apply if is_first else self._run_jobs)
+            QUIET.copy().run(part)
         except BaseException:
             self._error = Cancelled  # this device's call fails the step with the real one
             raise
         finally:
-            with meetings.lock:
-                self._workers -= 1
-                is_last = not self._workers
-            if is_last:
+            if self._jobs is None or self._is_last_to_leave():
                 self._complete()
 
     def explain(self, disagreement: DisagreementError) -> str:
@@ -117,7 +126,8 @@ class Meeting:
         calls = [arrival.call for arrival in self.arrivals if arrival]
         return diagnosis.explain_calls(self.meetings.step.topology, disagreement, calls)
 
-    def _apply(self) -> None:
+    def apply(self) -> None:
+        """The first worker's part."""
         transport = self.meetings.transport
         try:
             jobs = transport.apply(self.group, self.offers)
@@ -130,6 +140,11 @@ class Meeting:
                 self._jobs = deque(jobs)
                 self._call_for_help(min(transport.workers, len(jobs)) - 1)
                 self._run_jobs()
+
+    def _is_last_to_leave(self) -> bool:
+        with self.meetings.lock:
+            self.workers -= 1
+            return not self.workers
 
     def _call_for_help(self, helpers: int) -> None:
         given = (size_in_bytes(leaf) for offer in self.offers for leaf in offer.leaves)
@@ -151,9 +166,12 @@ class Meeting:
         offers, arrivals = self.offers, self.arrivals
         # A member that is slow to wake must not keep everybody's data alive.
         self.offers, self.arrivals, self._jobs = [], [], None
-        for position, arrival in enumerate(arrivals):
-            arrival.error = self._error
-            arrival.result = None if self._error else offers[position].result
+        if self._error is None:
+            for position, arrival in enumerate(arrivals):
+                arrival.result = offers[position].result
+        else:
+            for arrival in arrivals:
+                arrival.error = self._error
         try:
             is_there = self.meetings.transport.deliver(self.group, offers, arrivals)
         except BaseException:

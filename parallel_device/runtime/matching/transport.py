@@ -5,7 +5,7 @@ from typing import Any
 
 from parallel_device.rules.arrays import Jobs
 from parallel_device.rules.mesh import Group
-from parallel_device.rules.rule import Offer, check, compute
+from parallel_device.rules.rule import Offer, perform
 from parallel_device.rules.topology import available_cores
 from parallel_device.runtime.matching.messages import Message
 from parallel_device.runtime.operation import Operation
@@ -27,7 +27,7 @@ class Transport:
 
     def apply(self, group: Group, offers: Sequence[Offer]) -> Jobs:
         """Check a collective and set its results, which are whole once the jobs have run."""
-        return compute(check(offers))
+        return perform(offers)
 
     def deliver(
         self, group: Group, offers: Sequence[Offer], operations: Sequence[Operation[Any]]
