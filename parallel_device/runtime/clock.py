@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 from device_thread.gate import Gate
@@ -10,20 +11,17 @@ from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.operation import Operation
 
 
+@dataclass(slots=True, eq=False)
 class Wait:
-    """One stay of one device in `call`, until any of `operations` is done.
+    """One stay of one device in `call`, until any of `operations` is done."""
 
-    Each has a gate of its own, so a wake-up that comes late or twice reaches nobody.
-    """
-
-    def __init__(
-        self, call: CallRecord, operations: Collection[Operation[Any]], clock: "Clock"
-    ) -> None:
-        self.call = call
-        self.operations = operations
-        self.clock = clock
-        self.gate = Gate()
-        self.error: Callable[[], BaseException] | None = None  # of a deadlock; set before waking
+    call: CallRecord
+    operations: Collection[Operation[Any]]
+    clock: "Clock"
+    gate: Gate  # the device's own, for as long as the step lasts
+    # Set before a wake-up:
+    cause: Operation[Any] | None = None  # the one that is done or has work, unless it is a stop
+    error: Callable[[], BaseException] | None = None  # of a deadlock
 
 
 class Clock:
@@ -44,8 +42,8 @@ class Clock:
         wait.gate.park()
         return True
 
-    def wake(self, wait: Wait, cause: Operation[Any] | None) -> None:
-        """End a `park`, because of one of its operations or of a stop. Under the step's lock."""
+    def wake(self, wait: Wait) -> None:
+        """End a `park`. Under the step's lock."""
         wait.gate.open()
 
     def give_way(self, rank: int, sought: Hashable) -> None:

@@ -1,6 +1,6 @@
 """A call that has been posted. Everything that device code can wait for is one."""
 
-from collections.abc import Callable, Collection, Hashable, Set
+from collections.abc import Callable, Collection, Set
 from typing import Any, ClassVar, Generic, TypeVar
 
 from parallel_device.runtime.failures.records import CallRecord
@@ -17,8 +17,9 @@ class Operation(Generic[T]):
 
     can_cancel: ClassVar[bool] = False
 
-    def __init__(self, call: CallRecord) -> None:
+    def __init__(self, call: CallRecord, match: Any = None) -> None:
         self.call = call
+        self.match = match  # what it shares with other devices' operations, such as a meeting
         self.result: Any = None
         self.error: Callable[[], BaseException] | None = None  # makes one: raising changes it
         # Written under the step's lock, and also read without it:
@@ -48,10 +49,6 @@ class Operation(Generic[T]):
         return False
 
     # The step asks the rest, under its lock, of an operation that a device waits for.
-
-    def match(self) -> Hashable:
-        """What it has in common with other devices' operations for which the answers are alike."""
-        return self
 
     def awaited(self) -> Collection[int]:
         """The ranks that have yet to do their part."""

@@ -2,11 +2,13 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from device_thread.errors import Cancelled, DeadlockError, MismatchError
+from device_thread.gate import Gate
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.clock import REAL_CLOCK, Clock, Wait
 from parallel_device.runtime.failures import diagnosis
@@ -30,6 +32,7 @@ class Waits:
         self.members: Sequence[MemberRecord] = ()
         self.clock: Clock = REAL_CLOCK
         self.observers: tuple[Observer, ...] = ()
+        self._gates: defaultdict[int, Gate] = defaultdict(Gate)  # each device adds its own
         # Guards the fields below; `stopped` and `returned` are also read without it. The matcher's
         # and the clock's locks may be taken under it, and never the other way round.
         self._lock = threading.Lock()
@@ -52,16 +55,17 @@ class Waits:
 
         Meanwhile the device does whatever work they have. A stop raises `Cancelled`.
         """
+        wait = Wait(call, operations, clock or self.clock, self._gates[call.rank])
         while True:
-            for operation in operations:
-                if operation.done:
-                    return operation
-                if operation.work is not None:
-                    self.poll(operation)
-                    break
-            else:
-                if not self._park(Wait(call, operations, clock or self.clock), seconds):
+            operation = self._enter(wait)
+            if operation is None:
+                if not wait.clock.park(wait, seconds) and self._leave(wait):
                     return None
+                if wait.error is not None:
+                    raise wait.error()
+                operation = wait.cause
+            if operation is not None and (operation.done or self.poll(operation)):
+                return operation
 
     def poll(self, operation: Operation[Any]) -> bool:
         """Do the operation's work, if it has any, and return whether it is done."""
@@ -115,38 +119,41 @@ class Waits:
         with self._lock:
             return list(self._rows(self._blocked.values()).items())
 
-    def _park(self, wait: Wait, seconds: float) -> bool:
-        """Block until it is worth looking at the operations again. False if time ran out."""
-        rank, operations = wait.call.rank, wait.operations
+    def _enter(self, wait: Wait) -> Operation[Any] | None:
+        """Return an operation that is done or has work, or else note that the device will park."""
         with self._lock:
-            needs_sibling = bool(operations)
-            for operation in operations:
+            can_end_alone = not wait.operations
+            for operation in wait.operations:
                 if operation.done or operation.work is not None:
-                    return True
+                    return operation
                 if operation.under_way:
-                    needs_sibling = False
-            if self.stopped and not any(each.is_in_use() for each in operations):
+                    can_end_alone = True
+            if self.stopped and not any(each.is_in_use() for each in wait.operations):
                 raise Cancelled
+            rank = wait.call.rank
             self._parked[rank] = wait
-            if needs_sibling and not self.stopped:
+            if not can_end_alone and not self.stopped:
                 self._blocked[rank] = wait
-                any_one = next(iter(operations))
-                if len(self._blocked) == self._unfinished or any_one.is_hopeless(self.returned):
+                # Any one of them, such as the last, can show that there is hope.
+                if len(self._blocked) == self._unfinished or operation.is_hopeless(self.returned):
                     self._end_hopeless_waits()
-        if not wait.clock.park(wait, seconds):
-            with self._lock:
-                return self._parked.pop(rank, None) is None  # it may have been woken just now
-        if wait.error is not None:
-            raise wait.error()
-        return True
+        return None
+
+    def _leave(self, wait: Wait) -> bool:
+        """End a wait whose time has run out. Return False if it has been woken just now."""
+        with self._lock:
+            wait.gate.wait(0)  # or that wake-up would end its next wait
+            return self._parked.pop(wait.call.rank, None) is not None
 
     # The rest runs under the lock.
 
     def _wake(self, wait: Wait, cause: Operation[Any] | None) -> None:
         # The wake-up comes first: if Ctrl-C cuts this short on the host, a repeat still finds it.
-        wait.clock.wake(wait, cause)
-        self._blocked.pop(wait.call.rank, None)
-        del self._parked[wait.call.rank]
+        # The device may then be woken twice, which only makes it look at its operations again.
+        rank, wait.cause = wait.call.rank, cause
+        wait.clock.wake(wait)
+        self._blocked.pop(rank, None)
+        del self._parked[rank]
 
     def _halt(self) -> None:
         self.stopped = True
@@ -191,7 +198,7 @@ class Waits:
     def _rows(self, waits: Iterable[Wait]) -> dict[int, tuple[str, str]]:
         rows, listings = {}, {}
         for wait in waits:
-            key = tuple(operation.match() for operation in wait.operations)
+            key = tuple(operation.match or operation for operation in wait.operations)
             if key not in listings:
                 awaited = {rank for operation in wait.operations for rank in operation.awaited()}
                 listings[key] = self.topology.listing(sorted(awaited))
@@ -206,4 +213,4 @@ class Waits:
 
 def _distinct(operations: Iterable[Operation[Any]]) -> Collection[Operation[Any]]:
     """One for each match, since asking all members of a large collective would take too long."""
-    return {operation.match(): operation for operation in operations}.values()
+    return {operation.match or operation: operation for operation in operations}.values()

@@ -17,6 +17,7 @@ Account: TypeAlias = Literal["compute", "transfer", "wait"]
 class SiteTotals:
     """The sums over all devices for one call on one line."""
 
+    site: Site | None
     ranks: set[int] = field(default_factory=set)
     calls: int = 0
     transfer: float = 0.0
@@ -34,7 +35,7 @@ class Accounts:
         self.overlapped = [0.0] * devices  # the part of `compute` that hid a started transfer
         self.bytes_sent = np.zeros(devices)
         self.waited_for = [0.0] * devices  # by the others, in sum
-        self.sites: dict[tuple[str, str | None, Site | None], SiteTotals] = {}
+        self.sites: dict[tuple[str, str | None, object], SiteTotals] = {}  # by call, label and line
 
     def charge(self, rank: int, account: Account, seconds: float, call: CallRecord | None) -> None:
         """Book a device's time, and that of the call in which it spent it."""
@@ -61,9 +62,10 @@ class Accounts:
             self._site(call).bytes_sent += float(phase.sent.sum())
 
     def _site(self, call: CallRecord) -> SiteTotals:
-        key = call.name, call.label, call.site
+        site = call.site  # whose code object would be slow to hash
+        key = call.name, call.label, site and (site[0].co_filename, site[0].co_name, site[1])
         totals = self.sites.get(key)
         if totals is None:
-            totals = self.sites[key] = SiteTotals()
+            totals = self.sites[key] = SiteTotals(site)
         totals.ranks.add(call.rank)
         return totals

@@ -114,9 +114,7 @@ class Network:
         affected = {flow: None for link in self._changed for flow in users[link]}
         self._changed.clear()
         shared = {link for flow in affected for link in flow.shares if len(users[link]) > 1}
-        demand = {
-            link: math.fsum(f.shares[link] * len(f.ends) for f in users[link]) for link in shared
-        }
+        demand = {link: self._demand(link) for link in shared}
         for flow in affected:
             flow.catch_up(self._now)
             # Even by itself it slows down, because each of its transfers fills its busiest link.

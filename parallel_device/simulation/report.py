@@ -160,12 +160,12 @@ def make_report(
         DeviceReport, topology.names, *accounts.seconds.values(), sent, accounts.overlapped
     )
     call_sites = []
-    for (call, label, site), totals in accounts.sites.copy().items():
+    for (call, label, _), totals in accounts.sites.copy().items():
         count = len(totals.ranks)
         means = (total / count for total in (totals.calls, totals.transfer, totals.wait))
         calls, transfer, wait = means
         figures = calls, transfer, wait, round(totals.bytes_sent / count)
-        call_sites.append(SiteReport(call, label, stacks.show(site), count, *figures))
+        call_sites.append(SiteReport(call, label, stacks.show(totals.site), count, *figures))
     call_sites.sort(key=lambda site: (-site.transfer - site.wait, site.line, site.call))
     most = max(accounts.waited_for)
     # Sums in different orders differ in their last bits, and that makes nobody a straggler.

@@ -52,7 +52,7 @@ class Turns:
             rank = seat.rank
             at = seat.due = self.ready[rank] = min(at, self.now) if self._stopped else at
             if at <= self.deadline and at < math.inf:
-                self._scheduler.add(rank, self._place(seat))
+                self._scheduler.add(rank, self._place(seat) if seat.yields_until else at)
 
     def call_soon(self, action: Callable[[], None]) -> None:
         """Have `action` called, with no lock held, before time moves or the turn is handed on."""

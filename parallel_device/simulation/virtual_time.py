@@ -83,12 +83,12 @@ class VirtualTime(Clock, Observer):
         self._switch(seat)
         return True
 
-    def wake(self, wait: Wait, cause: Operation[Any] | None) -> None:
+    def wake(self, wait: Wait) -> None:
         if not wait.operations:
             return  # a sleeper, whose timer `stop` cuts short
         turns, seat = self.turns, self._seats[wait.call.rank]
         with turns.lock:
-            if cause is not None:
+            if wait.cause is not None:
                 seat.catch_up()
             else:
                 self._cut_short(seat, wait)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
@@ -59,7 +59,7 @@ class GroupCall(Call):
         giver = rule.giver()
         if giver is not None and self.group.ranks[giver] != self.rank:
             x = ()
-        elif type(x) is np.ndarray and not x.dtype.hasobject:
+        elif type(x) is ndarray and not x.dtype.hasobject:
             return Offer(rule, label, [x], None)
         return Offer(rule, label, *trees.flatten_data(x, "x"))
 

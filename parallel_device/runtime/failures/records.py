@@ -1,8 +1,7 @@
 """What is remembered of calls, devices and steps, so that a failure can be explained."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from device_thread.errors import Precedence
@@ -12,7 +11,6 @@ from parallel_device.rules.topology import Topology
 from parallel_device.runtime.failures import stacks
 
 RECENT_CALLS = 16
-_NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 
 
 class CallRecord:
@@ -23,7 +21,7 @@ class CallRecord:
         self.name = name
         self.site = site
         self.rule: Rule | None = None  # of a collective
-        self.options = _NO_OPTIONS  # of any other call
+        self.options: dict[str, Any] = {}  # of any other call
         self.over: Over = None
         self.label: str | None = None
         self.started = False  # by `start`, so that the caller goes on without its result

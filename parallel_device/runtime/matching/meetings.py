@@ -187,31 +187,26 @@ class Meeting:
 class _Arrival(Operation[Any]):
     """One member's operation in a meeting."""
 
-    def __init__(self, call: CallRecord, meeting: Meeting) -> None:
-        Operation.__init__(self, call)
-        self._meeting = meeting
-
-    def match(self) -> Meeting:
-        return self._meeting
+    match: Meeting
 
     def awaited(self) -> Collection[int]:
-        places = zip(self._meeting.group.ranks, self._meeting.arrivals, strict=False)
+        places = zip(self.match.group.ranks, self.match.arrivals, strict=False)
         return [rank for rank, arrival in places if arrival is None]
 
     def is_hopeless(self, returned: Set[int]) -> bool:
         # A member that has arrived cannot return before the meeting is done.
-        return bool(returned) and not self._meeting.group.positions.keys().isdisjoint(returned)
+        return bool(returned) and not self.match.group.positions.keys().isdisjoint(returned)
 
     def mismatch(self) -> str | None:
-        with self._meeting.meetings.lock:  # members that still run may be arriving
-            if self._meeting.has_begun:  # then its error, if it has one, is the operation's
+        with self.match.meetings.lock:  # members that still run may be arriving
+            if self.match.has_begun:  # then its error, if it has one, is the operation's
                 return None
             try:
-                same_call([offer for offer in self._meeting.offers if offer])
+                same_call([offer for offer in self.match.offers if offer])
             except DisagreementError as disagreement:
-                return self._meeting.explain(disagreement)
+                return self.match.explain(disagreement)
         return None
 
     def is_in_use(self) -> bool:
-        with self._meeting.meetings.lock:
-            return self._meeting.has_begun and not self.under_way
+        with self.match.meetings.lock:
+            return self.match.has_begun and not self.under_way
