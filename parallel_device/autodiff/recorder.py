@@ -34,8 +34,6 @@ class Recorder(Interceptor):
 
     def offer(self, call: GroupCall, rule: Rule, x: Any, in_place: bool) -> Offer:
         """Check `x` as usual, but leave its traced leaves traced."""
-        if rule.giver() not in (None, call.group.positions[call.rank]):
-            return call.offer(rule, x, plain=True)
         leaves, structure = trees.flatten(x)
         values = trees.unflatten(structure, list(map(self._plain, leaves)))
         offer = call.offer(rule, values, plain=True)

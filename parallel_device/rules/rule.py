@@ -100,15 +100,15 @@ class Computation:
 
 def perform(offers: Sequence[Offer]) -> Jobs:
     """`compute(check(offers))`, by a short way where each member gives one array and gets one."""
-    first, column = offers[0], []
-    rule = first.rule
+    rule, label, column = offers[0].rule, offers[0].label, []
     for offer in offers:
         if offer.structure is not None or offer.own is not None or offer.out is not None:
             break
-        if (offer.rule is not rule and offer.rule != rule) or offer.label != first.label:
+        [leaf] = offer.leaves
+        column.append(leaf)
+        if type(leaf) is not ndarray or leaf.dtype != column[0].dtype:
             break
-        column += offer.leaves
-        if type(column[-1]) is not ndarray or column[-1].dtype != column[0].dtype:
+        if (offer.rule is not rule and offer.rule != rule) or offer.label != label:
             break
     else:
         if rule.giver() is None and rule.receiver() is None:

@@ -57,7 +57,7 @@ class Network:
         # Speeds are worked out once for all the changes of one instant.
         if self._changed and self._first() > self._now:
             self._share_out()
-        return self._first()
+        return self._first() if self._queue else math.inf
 
     def advance(self) -> None:
         """Make the event of `next_time` happen."""

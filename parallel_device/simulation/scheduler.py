@@ -19,7 +19,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def pick(self) -> int:
-        """Remove and return the device that runs next."""
+        """Remove and return the device that runs next. `next_time` has just been asked."""
 
     def defer(self, rank: int) -> None:  # noqa: B027 (chance alone may be fair enough)
         """The running device is polling in vain, so the next `pick` had better give another."""
@@ -44,7 +44,6 @@ class Chronological(Scheduler):
         return queue[0][0] if queue else math.inf
 
     def pick(self) -> int:
-        self.next_time()
         rank = heapq.heappop(self._queue)[2]
         del self._entries[rank]
         return rank

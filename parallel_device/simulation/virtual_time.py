@@ -131,7 +131,8 @@ class VirtualTime(Clock, Observer):
 
     def on_checkpoint(self, call: CallRecord, leaves: list[Any] | None) -> None:
         seat = self._seats[call.rank]
-        self._charge_cpu(seat)
+        if self._world.measured:
+            self._charge_cpu(seat)
         number, seat.points = seat.points, seat.points + 1
         if not self._step.stopped:
             for fault in self._world.faults.due(call.rank, self._step.id, number):
@@ -149,21 +150,23 @@ class VirtualTime(Clock, Observer):
         with self.turns.lock:
             for operation in operations:
                 seat = self._seats[operation.call.rank]
-                flight, holder = seat.flights.pop(operation, None), self.turns.holder or seat
-                if flight is None and operation.under_way:
-                    continue  # another `ParallelDevice` has ended it, in real time
-                flight = flight or Flight(holder.clock, holder.as_latecomer())
+                flight = seat.flights.pop(operation, None)
+                if flight is None:
+                    if operation.under_way:
+                        continue  # another `ParallelDevice` has ended it, in real time
+                    holder = self.turns.holder or seat
+                    flight = Flight(holder.clock, holder.as_latecomer())
                 seat.landed = flight, operation.call
                 _note_progress(seat)
 
     def on_return(self, rank: int, error: BaseException | None) -> None:
-        self._charge_cpu(self._seats[rank])
+        if self._world.measured:
+            self._charge_cpu(self._seats[rank])
 
     # Passing time
 
     def _charge_cpu(self, seat: Seat) -> None:
-        if self._world.measured:
-            self._compute(seat, time.thread_time() - seat.cpu_mark)
+        self._compute(seat, time.thread_time() - seat.cpu_mark)
 
     def _uncharged(self, seat: Seat) -> float:
         """The CPU time that the calling member has used since its clock was last moved."""
@@ -188,8 +191,10 @@ class VirtualTime(Clock, Observer):
         self.turns.switch(seat)
         if seat.member.abandoned:
             raise Cancelled
-        seat.move_clock(seat.due, "compute")
-        seat.catch_up()  # if it has let later events overtake it, one of them may be its own
+        if seat.due > seat.clock:
+            seat.move_clock(seat.due, "compute")
+        if seat.landed:  # if it has let later events overtake it, one of them may be its own
+            seat.catch_up()
         if self._world.measured:
             seat.cpu_mark = time.thread_time()
 

@@ -56,10 +56,7 @@ class GroupCall(Call):
         self.rule, label = rule, self.label
         if label is not None and type(label) is not str:
             raise InvalidArgumentError(f"label must be a string, not {checks.shown(label)}")
-        giver = rule.giver()
-        if giver is not None and self.group.ranks[giver] != self.rank:
-            x = ()
-        elif type(x) is ndarray and not x.dtype.hasobject:
+        if type(x) is ndarray and not x.dtype.hasobject:
             return Offer(rule, label, [x], None)
         return Offer(rule, label, *trees.flatten_data(x, "x"))
 
@@ -71,7 +68,10 @@ class GroupCall(Call):
         return self.matcher.meet(self, self.group, offer)
 
     def post(self, rule: Rule, x: Any) -> Operation[Any]:
-        """`offer` and `meet` in one."""
+        """`offer` and `meet` in one. Where only one member gives, the others' `x` is ignored."""
+        giver = rule.giver()
+        if giver is not None and self.group.ranks[giver] != self.rank:
+            x = ()
         return self.meet(self.offer(rule, x))
 
     def _interceptor(self) -> Interceptor:

@@ -1,7 +1,8 @@
 """What is remembered of calls, devices and steps, so that a failure can be explained."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Protocol
 
 from device_thread.errors import Precedence
@@ -16,16 +17,17 @@ RECENT_CALLS = 16
 class CallRecord:
     """One library call in device code. It outlives the call, so it holds none of the data."""
 
+    options: Mapping[str, Any] = MappingProxyType({})  # of a call that is no collective
+    awaits: "CallRecord | None" = None  # the started call that this one waits for
+
     def __init__(self, rank: int, name: str, site: stacks.Site | None) -> None:
         self.rank = rank
         self.name = name
         self.site = site
         self.rule: Rule | None = None  # of a collective
-        self.options: dict[str, Any] = {}  # of any other call
         self.over: Over = None
         self.label: str | None = None
         self.started = False  # by `start`, so that the caller goes on without its result
-        self.awaits: CallRecord | None = None  # the started call that this one waits for
 
     @property
     def place(self) -> str:

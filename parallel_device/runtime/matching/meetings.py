@@ -30,52 +30,40 @@ class Meetings:
     def __init__(self, step: Waits, transport: Transport) -> None:
         self.step = step
         self.transport = transport
-        self.lock = threading.Lock()  # guards the field below, and those of every meeting
         # By group: how many collectives each member has posted, and by that count the meetings
-        # that nobody has begun to compute.
+        # that nobody has begun to compute. Arriving takes no lock: a member writes only its own
+        # places, and each use of a dict or a list is atomic.
         self._groups: dict[str, tuple[list[int], dict[int, Meeting]]] = {}
+        self.lock = threading.Lock()  # guards every meeting's `has_begun` and `_workers`
 
     def meet(self, call: CallRecord, group: Group, offer: Offer) -> Operation[Any]:
         """Post one member's side of a collective."""
         position = group.positions[call.rank]
-        with self.lock:
-            if group.key not in self._groups:
-                self._groups[group.key] = [0] * group.size, {}
-            counts, open_meetings = self._groups[group.key]
-            count = counts[position]
-            counts[position] = count + 1
-            meeting = open_meetings.get(count)
-            if meeting is None:
-                meeting = open_meetings[count] = Meeting(self, group, count)
-            arrival = meeting.arrivals[position] = _Arrival(call, meeting)
-            meeting.offers[position] = offer
-            meeting.missing -= 1
-            if meeting.missing:
-                return arrival
-            # A device that is about to wait has nothing better to do.
-            computes = (not call.started or self.transport.is_eager) and self.begin(meeting)
-        if computes:
-            meeting.run(meeting.apply)
-        else:
+        counts, open_meetings = self._groups.get(group.key) or self._add(group)
+        count = counts[position]
+        counts[position] = count + 1
+        meeting = open_meetings.get(count)
+        if meeting is None:
+            meeting = open_meetings.setdefault(count, Meeting(self, group, open_meetings, count))
+        meeting.offers[position] = offer
+        arrival = meeting.arrivals[position] = _Arrival(call, meeting)
+        if meeting.countdown.pop():
+            return arrival
+        if call.started and not self.transport.is_eager:
             self.step.hand_out(meeting.arrivals, meeting.work, group.size)
+        else:
+            meeting.work()  # its device is about to wait, and so has nothing better to do
         return arrival
-
-    def begin(self, meeting: "Meeting") -> bool:
-        """Make the caller, which has the lock, the first worker, unless the step has stopped."""
-        # Checked under the lock, so that nothing begins after `is_in_use` has said no.
-        if self.step.stopped:
-            return False
-        del self._groups[meeting.group.key][1][meeting.count]
-        meeting.has_begun, meeting.workers = True, 1
-        return True
 
     def close(self) -> None:
         """Let go of the data of the collectives that never took place."""
-        with self.lock:
-            groups, self._groups = self._groups, {}
-        for _, open_meetings in groups.values():
-            for meeting in open_meetings.values():
+        groups, self._groups = self._groups, {}
+        for _, open_meetings in list(groups.values()):  # an abandoned device may yet arrive
+            for meeting in list(open_meetings.values()):
                 meeting.offers = meeting.arrivals = []
+
+    def _add(self, group: Group) -> tuple[list[int], dict[int, "Meeting"]]:
+        return self._groups.setdefault(group.key, ([0] * group.size, {}))
 
 
 class Meeting:
@@ -85,33 +73,35 @@ class Meeting:
     then on a stop frees none of them, because they are using each other's buffers.
     """
 
-    def __init__(self, meetings: Meetings, group: Group, count: int) -> None:
+    def __init__(
+        self, meetings: Meetings, group: Group, home: dict[int, "Meeting"], count: int
+    ) -> None:
         self.meetings = meetings
         self.group = group
-        self.count = count
-        self.missing = size = group.size
+        self._home, self._count = home, count  # where it is kept until it begins
+        size = group.size
+        self.countdown = list(range(size))  # each member pops one, and the last gets 0
         self.arrivals: list[Any] = [None] * size  # by position, for those who have come
         self.offers: list[Any] = [None] * size
         self.has_begun = False
-        self.workers = 0  # members that are inside `run`
+        self._workers = 0  # members that are inside `work`
         self._jobs: deque[Callable[[], object]] | None = None  # workers pop them atomically
         self._error: Callable[[], BaseException] | None = None  # any worker sets it, unlocked
 
     def work(self) -> None:
-        """Compute it, or help with that, if there is still something to do."""
+        """Compute it, or help with that. The last worker to finish completes it."""
         meetings = self.meetings
         with meetings.lock:
-            if not self.has_begun and meetings.begin(self):
-                part = self.apply
-            elif self._jobs and 0 < self.workers < meetings.transport.workers:
-                self.workers += 1
+            if meetings.step.stopped:  # nothing may begin after `is_in_use` has said no
+                return
+            if not self.has_begun:
+                self.has_begun, part = True, self._apply
+                del self._home[self._count]
+            elif self._jobs and 0 < self._workers < meetings.transport.workers:
                 part = self._run_jobs
             else:
                 return
-        self.run(part)
-
-    def run(self, part: Callable[[], None]) -> None:
-        """Do one worker's part. The last worker to finish completes the collective."""
+            self._workers += 1
         try:
             QUIET.copy().run(part)
         except BaseException:
@@ -121,18 +111,29 @@ class Meeting:
             if self._jobs is None or self._is_last_to_leave():
                 self._complete()
 
-    def explain(self, disagreement: DisagreementError) -> str:
-        """The text of the error for members that disagree."""
-        calls = [arrival.call for arrival in self.arrivals if arrival]
+    def mismatch(self) -> str | None:
+        """The text of the error if those who have come so far made different calls."""
+        with self.meetings.lock:
+            if self.has_begun:  # then its error, if it has one, is that of its operations
+                return None
+            places = zip(self.arrivals, self.offers, strict=True)
+            present = [(arrival, offer) for arrival, offer in places if arrival]
+        try:
+            same_call([offer for _, offer in present])
+        except DisagreementError as disagreement:
+            return self._explain(disagreement, [arrival for arrival, _ in present])
+        return None
+
+    def _explain(self, disagreement: DisagreementError, arrivals: list["_Arrival"]) -> str:
+        calls = [arrival.call for arrival in arrivals]
         return diagnosis.explain_calls(self.meetings.step.topology, disagreement, calls)
 
-    def apply(self) -> None:
-        """The first worker's part."""
+    def _apply(self) -> None:
         transport = self.meetings.transport
         try:
             jobs = transport.apply(self.group, self.offers)
         except DisagreementError as disagreement:
-            self._error = partial(MismatchError, self.explain(disagreement))
+            self._error = partial(MismatchError, self._explain(disagreement, self.arrivals))
         except InvalidArgumentError as error:
             self._error = partial(InvalidArgumentError, str(error))
         else:
@@ -143,8 +144,8 @@ class Meeting:
 
     def _is_last_to_leave(self) -> bool:
         with self.meetings.lock:
-            self.workers -= 1
-            return not self.workers
+            self._workers -= 1
+            return not self._workers
 
     def _call_for_help(self, helpers: int) -> None:
         given = (size_in_bytes(leaf) for offer in self.offers for leaf in offer.leaves)
@@ -198,14 +199,7 @@ class _Arrival(Operation[Any]):
         return bool(returned) and not self.match.group.positions.keys().isdisjoint(returned)
 
     def mismatch(self) -> str | None:
-        with self.match.meetings.lock:  # members that still run may be arriving
-            if self.match.has_begun:  # then its error, if it has one, is the operation's
-                return None
-            try:
-                same_call([offer for offer in self.match.offers if offer])
-            except DisagreementError as disagreement:
-                return self.match.explain(disagreement)
-        return None
+        return self.match.mismatch()
 
     def is_in_use(self) -> bool:
         with self.match.meetings.lock:
