@@ -51,8 +51,9 @@ class GroupCall(Call):
 
         Here and in `meet`, `plain` goes past the member's interceptor.
         """
-        if Interceptor in self.member.features and not plain:
-            return self._interceptor().offer(self, rule, x, in_place)
+        interceptor: Interceptor | None = self.member.features.get(Interceptor)
+        if interceptor is not None and not plain:
+            return interceptor.offer(self, rule, x, in_place)
         self.rule, label = rule, self.label
         if label is not None and type(label) is not str:
             raise InvalidArgumentError(f"label must be a string, not {checks.shown(label)}")
@@ -62,8 +63,9 @@ class GroupCall(Call):
 
     def meet(self, offer: Offer, plain: bool = False) -> Operation[Any]:
         """Post the offer."""
-        if Interceptor in self.member.features and not plain:
-            return self._interceptor().meet(self, offer)
+        interceptor: Interceptor | None = self.member.features.get(Interceptor)
+        if interceptor is not None and not plain:
+            return interceptor.meet(self, offer)
         self.checkpoint(offer.leaves)
         return self.matcher.meet(self, self.group, offer)
 
@@ -73,7 +75,3 @@ class GroupCall(Call):
         if giver is not None and self.group.ranks[giver] != self.rank:
             x = ()
         return self.meet(self.offer(rule, x))
-
-    def _interceptor(self) -> Interceptor:
-        interceptor: Interceptor = self.member.features[Interceptor]
-        return interceptor

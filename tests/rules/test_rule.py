@@ -22,7 +22,7 @@ from parallel_device.rules.movements import (
 from parallel_device.rules.neighbours import Halo, Route, RouteBack
 from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.reductions import AllReduce, Reduce, ReduceScatter, Scan
-from parallel_device.rules.rule import Rule, check, compute, spell
+from parallel_device.rules.rule import Rule, check, compute, perform, spell
 from tests.rules.offers import cases, finish, offers_of, run, some_array, some_shape
 
 SUM = AllReduce("sum")
@@ -192,3 +192,18 @@ def test_a_call_is_spelled_without_its_absent_options():
     assert (
         spell("shift", {"offset": 2, "over": "dp", "label": None}) == "shift(offset=2, over='dp')"
     )
+
+
+@pytest.mark.parametrize("rule", [r for r in RULES if "route" not in r.name], ids=lambda r: r.name)
+@pytest.mark.parametrize("odd", [np.ones((2, 3)), np.ones((2, 4)), np.ones((2, 3), "f4"), 1.0, "U"])
+def test_the_short_way_gives_what_the_long_way_gives(rule, odd):
+    def outcome(way):
+        xs = [np.full((2, 3), "a")] * 2 if isinstance(odd, str) else [np.eye(2, 3), odd]
+        offers = offers_of(rule, xs)
+        try:
+            assert way(offers) == []
+        except (DisagreementError, InvalidArgumentError) as error:
+            return type(error), error.args, vars(error)
+        return repr([offer.result for offer in offers])
+
+    assert outcome(perform) == outcome(lambda offers: compute(check(offers)))
