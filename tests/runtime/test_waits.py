@@ -1,6 +1,7 @@
 """Corners of waiting that need a hand inside the library to reach."""
 
 import contextlib
+import gc
 import threading
 
 import numpy as np
@@ -88,3 +89,18 @@ def test_a_deadlock_asks_each_collective_once_whom_it_awaits(monkeypatch):
     with pdev.ParallelDevice(50) as device, pytest.raises(pdev.DeadlockError):
         device.execute(lambda: pdev.barrier() if pdev.rank() else pdev.recv())
     assert 1 <= len(asked) <= 2
+
+
+@pytest.mark.parametrize("call", [pdev.barrier, pdev.recv])
+def test_a_call_that_never_matched_leaves_nothing_for_the_collector(no_collector, call):
+    def step():
+        if pdev.rank() == 0:
+            pdev.start(call)
+            raise KeyError
+
+    with pdev.ParallelDevice(2) as device:
+        for _ in range(2):  # the first fills caches
+            gc.collect()
+            with contextlib.suppress(KeyError):
+                device.execute(step)
+        assert gc.collect() == 0

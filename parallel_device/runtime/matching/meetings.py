@@ -59,7 +59,8 @@ class Meetings:
         """Let go of the data of the collectives that never took place."""
         groups, self._groups = self._groups, {}
         for _, open_meetings in list(groups.values()):  # an abandoned device may yet arrive
-            for meeting in list(open_meetings.values()):
+            while open_meetings:
+                _, meeting = open_meetings.popitem()
                 meeting.offers = meeting.arrivals = []
 
     def _add(self, group: Group) -> tuple[list[int], dict[int, "Meeting"]]:
