@@ -34,6 +34,13 @@ def is_freed(reference):
     return reference() is None
 
 
+def objects_in_cycles():
+    """How many objects only the collector can free."""
+    for _ in range(ROUNDS if FREE_THREADED else 0):
+        free_what_waits()
+    return gc.collect()
+
+
 def eventually(wait, seconds):
     """`wait(seconds)`, for something that follows once other threads have let go of an object."""
     if not FREE_THREADED:

@@ -13,6 +13,7 @@ from parallel_device.runtime.matching import meetings
 from parallel_device.runtime.operation import Operation
 from parallel_device.runtime.waits import Waits
 from tests.contract.arrays import LARGE
+from tests.freeing import objects_in_cycles
 
 
 def test_a_poll_keeps_work_that_comes_just_after_it_has_looked():
@@ -103,4 +104,4 @@ def test_a_call_that_never_matched_leaves_nothing_for_the_collector(no_collector
             gc.collect()
             with contextlib.suppress(KeyError):
                 device.execute(step)
-        assert gc.collect() == 0
+    assert objects_in_cycles() == 0

@@ -9,6 +9,7 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.simulation import Cluster, Fail, Hang, Phantom, Simulator
+from tests.freeing import objects_in_cycles
 
 CLUSTER = Cluster(latency=1e-12, bandwidth=1e9)
 
@@ -245,4 +246,4 @@ def test_a_step_leaves_nothing_for_the_collector(no_collector, fails):
             gc.collect()
             with contextlib.suppress(ZeroDivisionError):
                 device.execute(step)
-        assert gc.collect() == 0
+    assert objects_in_cycles() == 0
