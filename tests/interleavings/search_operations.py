@@ -91,7 +91,7 @@ def test_a_poll_loses_no_work_that_is_handed_out_within_one_of_its_lines(search,
         point()
         vars(operation)["work"] = work
 
-    monkeypatch.setattr(Operation, "work", property(get, put))
+    monkeypatch.setattr(Operation, "work", property(get, put), raising=False)
     search(one_waiter, locks=1)
 
 
