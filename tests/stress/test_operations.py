@@ -41,10 +41,10 @@ def counts_on_cancel(bug):
 def probes_one_message_and_takes_another(bug):
     if pdev.rank():
         return pdev.send(np.zeros(pdev.rank()), 0, tag=pdev.rank())
-    for _ in range(2):
+    for source in range(1, pdev.size()):
         while (found := pdev.probe(tag=pdev.ANY_TAG, block=False)) is None:
             pass
-        assert pdev.recv(1 + _ if bug else found.source, tag=pdev.ANY_TAG).nbytes == found.nbytes
+        assert pdev.recv(source if bug else found.source, tag=pdev.ANY_TAG).nbytes == found.nbytes
     return None
 
 
