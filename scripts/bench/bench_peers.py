@@ -58,4 +58,4 @@ def import_time(rounds):
         return float(subprocess.check_output([sys.executable, "-c", IMPORT], env=env))
 
     median = statistics.median(race({"ours": in_a_fresh_process}, rounds)["ours"])
-    return figure("`import parallel_device`, after NumPy", median, seconds, ("<", 0.15))
+    return figure("`import parallel_device`, after NumPy", median, seconds, ("<", 0.1))
