@@ -4,10 +4,8 @@ import codecs
 import contextlib
 import importlib
 import io
-import json
 import math
 import os
-import re
 import signal
 import socket
 import sys
@@ -23,14 +21,13 @@ from parallel_device.mpi.wire.packing import Packed, pack
 from parallel_device.mpi.wire.portable import Failure
 from parallel_device.mpi.wire.requests import History, RunRequest
 from parallel_device.mpi.wire.threads import spawn
-from parallel_device.mpi.worker import breakage, store, transfers
+from parallel_device.mpi.worker import breakage, joining, store, transfers
 from parallel_device.mpi.worker.execution import Execution
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime import blas
 from parallel_device.runtime.state import Assignments, Cell, Value
 from parallel_device.runtime.step import StepConfig
 
-_CONNECT_SECONDS = 20.0
 _FINALIZE_SECONDS = 1.0
 
 
@@ -206,46 +203,12 @@ def _give_up_on_silence(connection: socket.socket, seconds: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 
-def _unlink_shared_memory(world: Any) -> None:
-    """MPICH removes its files only in a clean exit. Once all have mapped them, none is needed."""
-    world.Barrier()
-    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
-        for path in re.findall(rb" (/dev/shm/mpich_\w+)\n", maps.read()):
-            with contextlib.suppress(OSError):  # a sibling was first
-                os.unlink(path)
-
-
-def _connect(world: Any) -> Channel:
-    line = world.bcast(sys.stdin.readline() if world.rank == 0 else None)
-    if not line.strip():
-        sys.exit("parallel-device: the launcher did not pass its standard input on to rank 0")
-    invitation = json.loads(line)
-    address = invitation["address"]
-    if isinstance(address, str):
-        connection = socket.socket(socket.AF_UNIX)
-        try:
-            connection.connect(address)
-        except ConnectionRefusedError:  # the host was killed, and could not tidy up
-            os.unlink(address)
-            os.rmdir(os.path.dirname(address))
-            raise
-    else:
-        connection = socket.create_connection((address[0], address[1]), _CONNECT_SECONDS)
-    channel = Channel(connection, bytes.fromhex(invitation["secret"]), is_host=False)
-    connection.settimeout(None)
-    channel.send(world.rank, world.size)
-    return channel
-
-
 def main() -> None:
     """Be one device. No thread, however stuck, keeps the process from exiting afterwards."""
     from mpi4py import MPI  # importing it starts MPI
 
     try:
-        _unlink_shared_memory(MPI.COMM_WORLD)
-        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
-            sys.exit("parallel-device: this MPI does not grant MPI_THREAD_MULTIPLE")
-        worker = Worker(_connect(MPI.COMM_WORLD), MPI.COMM_WORLD)
+        worker = Worker(joining.join(MPI.COMM_WORLD), MPI.COMM_WORLD)
         worker.serve()
     except BaseException:
         breakage.crash()
