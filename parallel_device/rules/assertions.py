@@ -7,7 +7,8 @@ import numpy as np
 
 from parallel_device.rules import agreement
 from parallel_device.rules.agreement import DisagreementError
-from parallel_device.rules.leaves import SCALARS, Array, Leaf, is_phantom
+from parallel_device.rules.leaves import SCALARS, Array, Leaf
+from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.rule import Computation, Rule
 
 
@@ -35,7 +36,7 @@ class AssertReplicated(Rule):
     def compute(
         self, column: Sequence[Leaf], plan: None, computation: Computation
     ) -> Sequence[Leaf]:
-        if is_phantom(column[0]):
+        if isinstance(column[0], Phantom):
             return [None] * computation.size
         # Python scalars compare as themselves, since NumPy's text drops trailing zero bytes.
         values = [np.asarray(leaf, object if type(leaf) in SCALARS else None) for leaf in column]

@@ -117,8 +117,15 @@ class AllToAll(Rule):
         self, column: Sequence[Leaf], plan: _Cuts, computation: Computation
     ) -> Sequence[Leaf]:
         split, concat, counts = plan
-        sent = [arrays.cut(leaf, split, row) for leaf, row in zip(column, counts, strict=True)]
-        return [arrays.join(pieces, concat, computation.jobs) for pieces in zip(*sent, strict=True)]
+        before = (slice(None),) * split
+        ends = (list(itertools.accumulate(row, initial=0)) for row in counts)
+        sent = list(zip(column, ends, strict=True))
+        results: list[Leaf] = [None] * computation.size
+        for i, offer in enumerate(computation.offers):
+            if not offer.is_remote:
+                pieces = [leaf[(*before, slice(end[i], end[i + 1]))] for leaf, end in sent]
+                results[i] = arrays.join(pieces, concat, computation.jobs)
+        return results
 
 
 @dataclass(slots=True)

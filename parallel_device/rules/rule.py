@@ -70,7 +70,7 @@ class Rule(ABC):
 
 @dataclasses.dataclass(slots=True)
 class Offer:
-    """One member's side of a collective. `compute` fills in the last two fields."""
+    """One member's side of a collective. `compute` fills in `result` and `reply`."""
 
     rule: Rule
     label: str | None
@@ -80,6 +80,7 @@ class Offer:
     out: list[Array] | None = None
     result: Any = None
     reply: Any = None  # what the member learns besides its result
+    is_remote: bool = False  # its member is in another process, so its result may be left out
 
 
 @dataclasses.dataclass(slots=True)
@@ -200,7 +201,7 @@ def compute(computation: Computation) -> Jobs:
         offer = offers[position]
         if structure is None:
             offer.result = rows[0][position]
-        else:
+        elif not offer.is_remote:
             # A member's own structure keeps the order of its own dict keys.
             own = offer.structure if giver is None else structure
             assert own is not None

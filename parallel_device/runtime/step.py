@@ -152,12 +152,14 @@ class Step(Waits):
     def expire(self, why: str | None = None) -> None:
         """Stop because the timeout has run out, or some other limit that `why` explains."""
         late = self._note_stacks()
-        error = DeadlineExceededError(
-            why
-            or f"{self.title} did not finish within timeout={self.timeout:g} s. "
+        self.stop(DeadlineExceededError(why or self.overdue(late)), patience=SHORT_GRACE)
+
+    def overdue(self, late: Iterable[int]) -> str:
+        """Say that the timeout ran out while these ranks were running."""
+        return (
+            f"{self.title} did not finish within timeout={self.timeout:g} s. "
             f"Still running: {self.topology.listing(late)}"
         )
-        self.stop(error, patience=SHORT_GRACE)
 
     def discard(self) -> None:
         """Count it as stopped even if it is over, because the host could not finish it."""

@@ -165,9 +165,10 @@ class Waits:
         stuck = list(self._blocked.values())
         if len(stuck) < self._unfinished:
             stuck = [w for w in stuck if all(op.is_hopeless(self.returned) for op in w.operations)]
-        if not stuck:
-            return
-        error = self._explain(stuck)
+        if stuck:
+            self._fail(stuck, self._explain(stuck))
+
+    def _fail(self, stuck: list[Wait], error: Callable[[], BaseException]) -> None:
         # Each raises it from its own call, so that the traceback shows the user's line.
         for wait in stuck:
             wait.error = error

@@ -3,6 +3,7 @@
 import numpy as np
 
 LARGE = (2 << 20) // 8 + 1001
+MESSAGE_LIMIT = 10_000  # that a sender may have unread
 """This many float64 are just over 2 MiB, where even a copy is cut into slices."""
 
 LAYOUTS = {

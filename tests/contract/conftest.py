@@ -5,8 +5,7 @@ A test that relies on something that not every backend has says so with `@pytest
 - "shared_memory": device code sees the host's own Python objects and memory;
 - "real_time": devices run at the same time as each other and as the host, on the real clock, so
   device code may block on an event that a sibling sets, or that the host sets after `submit`;
-- "many_devices": dozens of devices are cheap;
-- "operations": `start`, `probe` and `ANY_TAG` work.
+- "many_devices": dozens of devices are cheap.
 """
 
 import contextlib
@@ -15,11 +14,11 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.simulation import Simulator
-from tests.mpi.recycled import RecycledMpiDevice, lower_message_limit
+from tests.mpi.recycled import RecycledMpiDevice
 
 BACKENDS = {
-    "threads": (pdev.ParallelDevice, {"shared_memory", "real_time", "many_devices", "operations"}),
-    "simulator": (Simulator, {"shared_memory", "many_devices", "operations"}),
+    "threads": (pdev.ParallelDevice, {"shared_memory", "real_time", "many_devices"}),
+    "simulator": (Simulator, {"shared_memory", "many_devices"}),
     "mpi": (RecycledMpiDevice, {"real_time"}),
 }
 
@@ -30,12 +29,6 @@ def pytest_generate_tests(metafunc):
         able = {name: kind for name, (kind, has) in BACKENDS.items() if needs <= has}
         assert able, f"no backend has {needs}"
         metafunc.parametrize("backend", able.values(), ids=able.keys())
-
-
-@pytest.fixture
-def message_limit(backend, monkeypatch):
-    """How many messages a sender may have in flight. Fewer where each takes a round trip."""
-    return lower_message_limit(monkeypatch) if backend is RecycledMpiDevice else 10_000
 
 
 @pytest.fixture

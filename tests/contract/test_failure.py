@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
+from tests.contract.arrays import MESSAGE_LIMIT
 
 FOREVER = 1e6
 
@@ -373,9 +374,9 @@ def test_small_sends_may_cross(make_device):
     assert make_device(2).collect(step) == [1, 0]
 
 
-def test_sends_that_outgrow_the_buffer_are_a_deadlock_and_no_hang(make_device, message_limit):
+def test_sends_that_outgrow_the_buffer_are_a_deadlock_and_no_hang(make_device):
     def step():
-        for _ in range(message_limit + 1):
+        for _ in range(MESSAGE_LIMIT + 1):
             pdev.send(0, 1 - pdev.rank())
 
     assert "send" in str(failure(make_device(2), pdev.DeadlockError, step))

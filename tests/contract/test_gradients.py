@@ -252,7 +252,6 @@ def test_without_autograd_the_import_names_the_extra():
     assert "pip install '.[autodiff]'" in done.stderr
 
 
-@pytest.mark.needs("operations")
 def test_a_started_collective_of_a_traced_value_is_refused(make_device):
     def loss(x):
         return anp.sum(pdev.start(pdev.all_reduce, x).wait())
@@ -261,7 +260,6 @@ def test_a_started_collective_of_a_traced_value_is_refused(make_device):
         make_device(2).execute(lambda: grad(loss)(np.ones(2)))
 
 
-@pytest.mark.needs("operations")
 def test_a_started_collective_of_a_constant_works_under_grad(make_device):
     def loss(x, before):
         inside = pdev.start(pdev.all_reduce, 3.0)
@@ -273,7 +271,6 @@ def test_a_started_collective_of_a_constant_works_under_grad(make_device):
     assert make_device(2).collect(step) == [10 * 6 * 2] * 2
 
 
-@pytest.mark.needs("operations")
 def test_a_started_constant_does_not_match_a_siblings_traced_call(make_device):
     def loss(x):
         return pdev.all_reduce(x) if pdev.rank() else x * pdev.start(pdev.all_reduce, 1.0).wait()

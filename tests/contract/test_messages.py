@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from tests.contract.arrays import LARGE, assert_same
+from tests.contract.arrays import LARGE, MESSAGE_LIMIT, assert_same
 
 
 def test_a_message_is_any_tree_of_arrays_and_scalars(make_device):
@@ -67,8 +67,8 @@ def test_a_device_may_send_to_itself(make_device):
 
 
 @pytest.mark.parametrize("nbytes", [1, 16 << 20])
-def test_sends_are_buffered_up_to_the_limit_and_then_wait(make_device, message_limit, nbytes):
-    count = min(message_limit, (64 << 20) // nbytes)
+def test_sends_are_buffered_up_to_the_limit_and_then_wait(make_device, nbytes):
+    count = min(MESSAGE_LIMIT, (64 << 20) // nbytes)
 
     def run(extra, receiver_waits):
         sizes = [nbytes] * count + [1] * extra

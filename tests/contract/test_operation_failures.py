@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from tests.contract.arrays import LARGE, assert_mentions
-
-pytestmark = pytest.mark.needs("operations")
+from tests.contract.arrays import LARGE, MESSAGE_LIMIT, assert_mentions
 
 
 @pytest.fixture
@@ -24,6 +22,10 @@ def device(make_device):
 
 def next_line():
     return f"test_operation_failures.py:{sys._getframe(1).f_lineno + 1}"
+
+
+def line_in(function, offset):
+    return f"test_operation_failures.py:{function.__code__.co_firstlineno + offset}"
 
 
 def told(error):
@@ -87,6 +89,7 @@ USES = {
 }
 
 
+@pytest.mark.needs("shared_memory")
 @pytest.mark.parametrize("use", USES)
 def test_an_operation_belongs_to_its_device(device, use):
     def run():
@@ -102,6 +105,7 @@ def test_an_operation_belongs_to_its_device(device, use):
     assert_mentions(caught.value, f"{use} was called on CPU:1", "belongs to CPU:0", lines[0])
 
 
+@pytest.mark.needs("shared_memory")
 @pytest.mark.parametrize("use", USES)
 def test_an_operation_belongs_to_its_step(device, use):
     def first():
@@ -132,11 +136,10 @@ def test_an_operation_is_neither_made_nor_copied_by_hand(device):
 def test_a_forgotten_operation_shows_the_line_that_started_it(device, step, call):
     def run():
         if pdev.rank() == 0:
-            lines.append(next_line())
             return pdev.start(*call)
         return None
 
-    lines = []
+    lines = [line_in(run, 2)]
     with pytest.raises(pdev.MismatchError) as caught:
         getattr(device, step)(run)
     assert_mentions(caught.value, "CPU:0 returned without waiting", call[0].__name__, *lines)
@@ -158,6 +161,7 @@ def test_many_forgotten_operations_fit_a_screen(device):
     assert len(told(caught.value).splitlines()) < 30
 
 
+@pytest.mark.needs("shared_memory")
 def test_open_operations_have_a_limit(make_device):
     def run():
         for count[0] in range(200_000):
@@ -171,19 +175,17 @@ def test_open_operations_have_a_limit(make_device):
 
 def test_a_mismatch_shows_where_it_started_and_where_it_was_awaited(device):
     def run():
-        lines[0] = next_line()
         summing = pdev.start(pdev.all_reduce, np.ones(1 + pdev.rank()))
         for _ in range(2):
             with pytest.raises(pdev.MismatchError):
                 summing.wait()
-        lines[1] = next_line()
         summing.wait()
 
-    lines = {}
+    started = line_in(run, 1)
     with pytest.raises(pdev.MismatchError, match="disagree on the shape") as caught:
         device.execute(run)
-    assert_mentions(caught.value, lines[0])
-    assert re.search(rf"Started at {lines[0]} in run, and awaited at \S+:\d+", told(caught.value))
+    assert_mentions(caught.value, started)
+    assert re.search(rf"Started at {started} in run, and awaited at \S+:\d+", told(caught.value))
     assert traceback.extract_tb(caught.value.__traceback__)[0].filename == __file__
 
 
@@ -210,12 +212,10 @@ def test_a_mismatch_that_nobody_has_waited_for_explains_a_later_deadlock(device,
 
 def test_a_deadlock_shows_both_lines(device):
     def run():
-        lines[0] = next_line()
         receiving = pdev.start(pdev.recv, 1 - pdev.rank())
-        lines[1] = next_line()
         receiving.wait()
 
-    lines = {}
+    lines = line_in(run, 1), line_in(run, 2)
     with pytest.raises(pdev.DeadlockError) as caught:
         device.execute(run)
     assert_mentions(caught.value, "waits for CPU:1 in recv", f"started at {lines[0]}", lines[1])
@@ -265,9 +265,9 @@ def test_wait_any_agrees_with_done_on_a_collective_that_can_never_end(make_devic
         make_device(3).execute(run)
 
 
-def test_the_deadlock_of_blocking_sends_names_the_limit_and_start(device, message_limit):
+def test_the_deadlock_of_blocking_sends_names_the_limit_and_start(device):
     with pytest.raises(pdev.DeadlockError) as caught:
-        device.execute(lambda: [pdev.send(0, 1 - pdev.rank()) for _ in range(message_limit + 1)])
+        device.execute(lambda: [pdev.send(0, 1 - pdev.rank()) for _ in range(MESSAGE_LIMIT + 1)])
     assert_mentions(caught.value, "64 MiB", "10,000 messages", "pdev.start(pdev.send")
 
 
@@ -296,7 +296,7 @@ def test_a_timeout_ends_a_loop_on_done(device):
         device.execute(lambda: WAITS["done"](pdev.start(pdev.recv)), timeout=0.05)
 
 
-@pytest.mark.needs("real_time")
+@pytest.mark.needs("real_time", "shared_memory")
 def test_nobody_uses_a_lent_buffer_after_a_failed_step(make_device, eager_switching):
     def run(buffers):
         x = buffers[pdev.rank()]

@@ -9,8 +9,6 @@ import pytest
 import parallel_device as pdev
 from tests.contract.arrays import LARGE, assert_same
 
-pytestmark = pytest.mark.needs("operations")
-
 MESH = {"dp": 2, "tp": 2}
 COLLECTIVES = "all_reduce scan reduce_scatter broadcast all_gather gather all_to_all shift halo"
 

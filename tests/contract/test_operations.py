@@ -10,10 +10,8 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.simulation import Phantom
-from tests.contract.arrays import LARGE, assert_same
+from tests.contract.arrays import LARGE, MESSAGE_LIMIT, assert_same
 from tests.freeing import is_freed
-
-pytestmark = pytest.mark.needs("operations")
 
 COLLECTIVES = {
     "all_reduce": ("mean",),
@@ -153,7 +151,7 @@ def test_done_is_false_until_the_last_member_has_started(make_device):
     )
 
 
-@pytest.mark.needs("real_time")
+@pytest.mark.needs("real_time", "shared_memory")
 def test_starting_does_no_arithmetic(make_device):
     def run():
         x = np.ones(3)
@@ -183,16 +181,16 @@ def test_receives_match_in_the_order_in_which_they_start(make_device):
     assert make_device(2).collect(run)[0] == ["c", "b", "a"]
 
 
-def test_a_started_send_never_blocks(make_device, message_limit):
+def test_a_started_send_never_blocks(make_device):
     def run():
         other = 1 - pdev.rank()
-        sends = [pdev.start(pdev.send, number, other) for number in range(message_limit + 5)]
+        sends = [pdev.start(pdev.send, number, other) for number in range(MESSAGE_LIMIT + 5)]
         assert not sends[-1].done()
         pdev.barrier()
         received = [pdev.recv(other) for _ in sends]
         return received, {sending.wait() for sending in sends}
 
-    assert make_device(2).collect(run) == [(list(range(message_limit + 5)), {None})] * 2
+    assert make_device(2).collect(run) == [(list(range(MESSAGE_LIMIT + 5)), {None})] * 2
 
 
 def test_a_held_send_ends_once_it_fits_even_behind_a_larger_one(make_device):

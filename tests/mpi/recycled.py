@@ -12,7 +12,6 @@ from parallel_device import ParallelDevice
 from parallel_device.mpi import MpiDevice
 from parallel_device.mpi.host import backend
 from parallel_device.mpi.host.job import Job
-from parallel_device.mpi.host.transport import MpiTransport
 
 _idle = []
 
@@ -44,11 +43,6 @@ class RecycledMpiDevice(MpiDevice):
     def _open_backend(self, *options):
         with mock.patch.object(backend, "Job", _RecycledJob.take):
             return super()._open_backend(*options)
-
-
-def lower_message_limit(monkeypatch):
-    monkeypatch.setattr(MpiTransport, "buffer_messages", 200)
-    return 200
 
 
 @atexit.register

@@ -1,12 +1,15 @@
 """The host's side of one running MPI job."""
 
 import contextlib
+import contextvars
 import itertools
 import math
+import os
 import sys
 import threading
+import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any
 
@@ -21,6 +24,8 @@ from device_thread.errors import (
 )
 from parallel_device.mpi.host import launching
 from parallel_device.mpi.host.launching import Launch
+from parallel_device.mpi.host.surroundings import Survey
+from parallel_device.mpi.wire import logs
 from parallel_device.mpi.wire.threads import spawn
 from parallel_device.rules.topology import Topology
 
@@ -33,6 +38,11 @@ _CLOSED = (
     FailedPreconditionError,
     "the MpiDevice is closed, and its data is gone. Unpack it inside the `with`.",
 )
+_FORKED = (
+    FailedPreconditionError,
+    "the MpiDevice was made before a fork, and its workers and their data are the parent's. "
+    "Unpack tensors before the fork, or make a new device in this process.",
+)
 
 
 class Conversation:
@@ -42,6 +52,9 @@ class Conversation:
         self.job = job
         self.rank = rank
         self.number = number
+        # What the worker prints and logs is handled in the caller's context, by which a notebook
+        # knows its cell. The channel's reader has it.
+        self.context = contextvars.copy_context()
         self.inbox: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
 
     def say(self, kind: str, *content: Any) -> None:
@@ -70,6 +83,8 @@ class Job:
     def __init__(self, launch: Launch, topology: Topology, setup: tuple[Any, ...]) -> None:
         self._topology = topology
         self._keep_alive = launch.keep_alive
+        self.survey = Survey()
+        self.warned: dict[Any, Any] = {}  # the registry of `warnings`, which guards it
         self._launcher, self.channels = launching.start(launch)
         self.numbers = itertools.count(1)
         # The keys of what each worker can drop. Finalisers add to these atomically.
@@ -81,6 +96,7 @@ class Job:
         for channel in self.channels:
             channel.socket.settimeout(launch.keep_alive if launch.keep_alive < math.inf else None)
             channel.post("setup", 0, topology, *setup)
+        _jobs.add(self)
         self._readers = [spawn(self._read, rank) for rank in range(launch.count)]
 
     @contextlib.contextmanager
@@ -103,6 +119,11 @@ class Job:
             while True:
                 keys.append(self.freed[rank].popleft())
         return keys
+
+    def require_ours(self) -> None:
+        """Refuse a forked child."""
+        if self._end is _FORKED:
+            raise self.error()
 
     def require_alive(self) -> None:
         """Raise why the job has ended, if it has."""
@@ -155,6 +176,12 @@ class Job:
         self._launcher.echo = self._end is not None  # only a lost job has something to say
         self._shut()
 
+    def disown(self) -> None:
+        """In a forked child: leave the workers to the parent, whose answers it would take."""
+        self._lock, self._end = threading.Lock(), _FORKED
+        for channel in self.channels:
+            channel.disown()
+
     def _shut(self) -> None:
         for channel in self.channels:
             channel.shut()
@@ -180,15 +207,31 @@ class Job:
             channel.dispose()
 
     def _dispatch(self, rank: int, kind: str, number: int, *content: Any) -> None:
-        if kind == "print":
+        conversation = self._conversations.get(number)
+        if kind in _SHOW:
+            context = contextvars.Context() if conversation is None else conversation.context
             with contextlib.suppress(Exception):  # a closed stream must not end the job
-                stream = getattr(sys, content[0])
-                stream.write(content[1])
-                stream.flush()
+                context.run(_SHOW[kind], *content)
         elif kind == "alive":
             if self.freed[rank]:
                 spawn(self.channels[rank].post, "free", 0, self.take_freed(rank))
-        elif (conversation := self._conversations.get(number)) is not None:
+        elif conversation is not None:
             conversation.inbox.put((kind, *content))
         elif kind == "broken":
             self.lose_transfer(rank, content[0])
+
+
+def _print(name: str, text: str) -> None:
+    stream = getattr(sys, name)
+    stream.write(text)
+    stream.flush()
+
+
+def _after_fork() -> None:
+    for job in _jobs:
+        job.disown()
+
+
+_SHOW: dict[str, Callable[..., None]] = {"print": _print, "log": logs.handle}
+_jobs: weakref.WeakSet[Job] = weakref.WeakSet()  # each adds itself, atomically
+os.register_at_fork(after_in_child=_after_fork)

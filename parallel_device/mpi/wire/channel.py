@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import os
 import pickle
 import secrets
 import socket
@@ -18,6 +19,17 @@ _JOINED_BYTES = 1 << 16  # a message up to this size takes one system call
 
 class RefusedError(ConnectionError):
     """The other end does not know the secret."""
+
+
+class _Skipped(bytearray):
+    """In place of a buffer for which there was no memory. It holds the size, as text."""
+
+
+def require_received(buffers: list[Any]) -> None:
+    """Raise `MemoryError` if there was no room for one of a message's buffers."""
+    for buffer in buffers:
+        if type(skipped := memoryview(buffer).obj) is _Skipped:
+            raise MemoryError(f"Unable to allocate {int(skipped):,} bytes for an array on its way")
 
 
 class Channel:
@@ -76,6 +88,11 @@ class Channel:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
+    def disown(self) -> None:
+        """In a forked child, let go of the parent's connection without ending it."""
+        with contextlib.suppress(OSError), open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), self.socket.fileno(), inheritable=False)
+
     def dispose(self) -> None:
         """Free the socket. For the receiving thread, when it is done."""
         self.shut()
@@ -84,7 +101,12 @@ class Channel:
             self.socket.close()
 
     def _read(self, size: int) -> Any:
-        buffer: Any = bytearray(size) if size <= _JOINED_BYTES else np.empty(size, np.uint8)
+        try:
+            buffer: Any = bytearray(size) if size <= _JOINED_BYTES else np.empty(size, np.uint8)
+        except MemoryError:  # it is an error of whoever needs the buffer, and the channel goes on
+            for start in range(0, size, _JOINED_BYTES):
+                self._read(min(_JOINED_BYTES, size - start))
+            return _Skipped(b"%d" % size)
         if size and self._file.readinto(buffer) != size:
             raise ConnectionResetError("the connection was closed")
         return buffer

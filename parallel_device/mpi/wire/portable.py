@@ -3,10 +3,11 @@
 import contextlib
 import traceback
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import tblib
 
 from device_thread import checks
@@ -36,9 +37,26 @@ class RemoteCall(CallRecord):
     def __init__(self, call: CallRecord) -> None:
         super().__init__(call.rank, call.name, site(call.site))
         self._text = str(call)
+        self.started, self.awaits = call.started, call.awaits and RemoteCall(call.awaits)
 
     def __str__(self) -> str:
         return self._text
+
+
+def outline(send: CallRecord) -> tuple[Any, ...]:
+    """A `send` as plain data. Every message has one, so it is much cheaper than a `RemoteCall`."""
+    place, over = send.site, send.over
+    if over is not None and type(over) is not str:
+        over = np.asarray(over).tolist()
+    return place and (place[0].co_filename, place[0].co_name, place[1]), send.options, over
+
+
+def from_outline(rank: int, outlined: tuple[Any, ...]) -> CallRecord:
+    """The inverse of `outline`."""
+    place, options, over = outlined
+    send = CallRecord(rank, "send", place and cast(Site, (_Code(*place[:2]), place[2])))
+    send.options, send.over = options, over
+    return send
 
 
 @dataclass
@@ -145,19 +163,22 @@ class ErrorRecord:
 class Failure:
     """How a worker's member has fared, in a step that has stopped."""
 
-    error: ErrorRecord | None
-    precedence: int
-    caught: bool
-    cancelled_in: RemoteCall | None
-    recent: list[RemoteCall]
+    error: ErrorRecord | None = None
+    precedence: int = 0
+    caught: bool = False
+    cancelled_in: RemoteCall | None = None
+    recent: list[RemoteCall] = field(default_factory=list)
+    step_errors: list[BaseException] = field(default_factory=list)  # ours, of no one device
+    agreed: dict[int, int] = field(default_factory=dict)  # as in a `Report`
 
     @classmethod
-    def of(cls, member: Member) -> "Failure":
+    def of(cls, member: Member, agreed: dict[int, int]) -> "Failure":
         """On the worker."""
         error = None if member.error is None else ErrorRecord.of(member.error)
         cancelled_in = RemoteCall(member.cancelled_in) if member.cancelled_in else None
         recent = list(map(RemoteCall, member.recent))
-        return cls(error, member.precedence, member.caught, cancelled_in, recent)
+        errors = [error for _, error in member.step.errors]
+        return cls(error, member.precedence, member.caught, cancelled_in, recent, errors, agreed)
 
     def apply(self, member: Member) -> None:
         """On the host, make `member` say the same, and stop its step."""
@@ -165,6 +186,8 @@ class Failure:
         record.error = self.error.rebuild() if self.error else None
         record.precedence, record.cancelled_in = self.precedence, self.cancelled_in
         record.recent = deque(self.recent, RECENT_CALLS)
+        for error in self.step_errors:
+            member.step.stop(error)
         member.fail_as(record)
 
 

@@ -23,7 +23,7 @@ _NOTE = (
 )
 
 
-def end_job(channel: Channel, error: BaseException, number: int = 0) -> NoReturn:
+def end_job(channel: Channel, error: BaseException, number: int) -> NoReturn:
     """Tell the host, which hangs up on all workers. `number` is that of the execution, if any.
 
     The thread stays here until the process exits, so the traceback keeps MPI's buffers alive.
@@ -32,7 +32,7 @@ def end_job(channel: Channel, error: BaseException, number: int = 0) -> NoReturn
         outcomes.add_note(error, _NOTE)
         record = ErrorRecord.of(_with_callers(error))
         recent = list(map(RemoteCall, member.recent)) if (member := this_thread.member) else []
-        failure = Failure(record, Precedence.OWN, False, None, recent)
+        failure = Failure(record, Precedence.OWN, recent=recent)
         channel.send("broken", number, brief(error), failure)
         # Were it to exit now, the host might hear of a lost worker before it heard why.
         threading.Event().wait()
@@ -52,8 +52,6 @@ def _with_callers(error: BaseException) -> BaseException:
     """Give `error` the traceback that it would have had on its way out through the user's code."""
     head = error.__traceback__
     assert head is not None
-    # The first frame is a handler's, and the second that of the block which it guards.
-    head = head.tb_next or head
     for frame, line in traceback.walk_stack(head.tb_frame.f_back):
         if frame.f_code.co_filename != threading.__file__:
             head = TracebackType(head, frame, frame.f_lasti, line)

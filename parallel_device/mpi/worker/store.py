@@ -2,13 +2,17 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
-from device_thread.errors import FailedPreconditionError
+from device_thread.errors import FailedPreconditionError, UnavailableError
 from parallel_device.host.core import Core
 from parallel_device.host.tensors.tensor import ParallelTensor, make_tensor
 from parallel_device.host.tensors.variable import Variable, empty_variable
+from parallel_device.mpi.wire.packing import dumps, unpack
+from parallel_device.mpi.wire.requests import Shipment
 from parallel_device.runtime.backend import Storage
+from parallel_device.runtime.call import current_member
 
 
 class WorkerCore(Core):
@@ -41,9 +45,48 @@ held: dict[int, Any] = {}
 """Arrays and variables by key. Each use is atomic, and only finished ones are freed."""
 
 
-def array(key: int) -> Any:
-    """A tensor's component."""
-    return held[key]
+_parts: ContextVar[list[Any]] = ContextVar("parts")  # of the shipment that is being loaded
+
+
+class Delivery:
+    """A shipment on its worker. It is loaded once, by the device's thread."""
+
+    def __init__(self, shipment: Shipment) -> None:
+        self._shipment: Shipment | None = shipment  # until it is loaded
+        self._objects: Any = None
+        self._generators: list[Any] = []
+        self._states = b""
+
+    def open(self, what: str) -> Any:
+        """The objects, which messages call `what`."""
+        if self._shipment is not None:
+            body, parts, uploads = self._shipment
+            token = _parts.set(parts)
+            try:
+                held.update(unpack(uploads) if uploads else {})
+                self._objects, self._generators = unpack(body)
+            except ImportError as error:
+                raise UnavailableError(
+                    f"{what} needs a module that this worker cannot import: {error}. Install it on "
+                    "every host, or put it in a folder that all of them see at the same path."
+                ) from error
+            finally:
+                _parts.reset(token)
+            self._shipment, self._states = None, self._current_states()
+        return self._objects
+
+    def has_used_generators(self) -> bool:
+        """Whether anybody has drawn from a random generator among the objects."""
+        return self._states != self._current_states()
+
+    def _current_states(self) -> bytes:
+        return dumps(self._generators) if self._generators else b""
+
+
+def part(index: int) -> Any:
+    """This rank's component of a tensor."""
+    found = _parts.get()[index]
+    return held[found] if type(found) is int else found
 
 
 def variable(key: int, differs: bool) -> Variable:
@@ -53,8 +96,9 @@ def variable(key: int, differs: bool) -> Variable:
     return found
 
 
-def tensor(components: list[Any]) -> ParallelTensor:
+def tensor(phantoms: list[Any], own: Any) -> ParallelTensor:
     """A captured tensor, with phantoms for the other ranks."""
-    made = make_tensor(core, components)
+    rank = current_member("a tensor").rank
+    made = make_tensor(core, [*phantoms[:rank], own, *phantoms[rank + 1 :]])
     made._replicated = True  # where that matters, the host has checked it
     return made

@@ -41,27 +41,22 @@ class Mailboxes:
 
     def send(self, message: Message) -> Operation[None]:
         """Post a message. The send is done once it is received, or fits the sender's buffer."""
-        send = _Send(message.call, self)
+        send = Send(message.call, self)
         self._transport.dispatch(message)
         with self._lock:
             if message.to in self._step.returned:
                 raise self._unread_error([message])
-            inbox = self._inboxes[message.to]
-            receive = inbox.pop_receive(message) if inbox.receives else None
-            done: list[Operation[Any]] = [send]
-            if receive is None or not receive.takes:
-                message.number = next(self._numbers)
-                inbox.add_message(message)
-                if not self._buffers[message.source].add(message, send, self._transport):
-                    done = []
-        self._deliver(message, receive, done)
+            receive = self._file(message)
+            is_read = receive is not None and receive.takes
+            fits = is_read or self._buffers[message.source].add(message, send, self._transport)
+        self._deliver(message, receive, [send] if fits else [])
         return send
 
     def receive(
         self, call: CallRecord, group: Group, source: int | None, tag: Tag | AnyTag, takes: bool
     ) -> Operation[Message]:
         """Post a receive from the rank `source`, or any of `group`. A probe `takes` nothing."""
-        receive = _Receive(call, self, group, source, tag, takes)
+        receive = Receive(call, self, group, source, tag, takes)
         done: list[Operation[Any]] = []
         with self._lock:
             inbox = self._inboxes[call.rank]
@@ -74,11 +69,11 @@ class Mailboxes:
                 return receive
             if takes:
                 inbox.remove_message(message)
-                done += self._buffers[message.source].remove(message, self._transport)
+                done += self._make_room(message)
         self._deliver(message, receive, done)
         return receive
 
-    def withdraw(self, receive: "_Receive") -> bool:
+    def withdraw(self, receive: "Receive") -> bool:
         """Take a receive back, unless it has matched."""
         with self._lock:
             return self._inboxes[receive.call.rank].remove_receive(receive)
@@ -105,8 +100,21 @@ class Mailboxes:
             self._inboxes.clear()
             self._buffers.clear()
 
+    def _file(self, message: Message) -> "Receive | None":
+        """Under the lock: find the message's receive, and keep it unless that takes it."""
+        inbox = self._inboxes[message.to]
+        receive = inbox.pop_receive(message) if inbox.receives else None
+        if receive is None or not receive.takes:
+            message.number = next(self._numbers)
+            inbox.add_message(message)
+        return receive
+
+    def _make_room(self, message: Message) -> list["Send"]:
+        """Under the lock: free the sender's buffer of a message that has been read."""
+        return self._buffers[message.source].remove(message, self._transport)
+
     def _deliver(
-        self, message: Message, receive: "_Receive | None", done: list[Operation[Any]]
+        self, message: Message, receive: "Receive | None", done: list[Operation[Any]]
     ) -> None:
         """Hand the message over if it has a receive, and complete what is done."""
         if receive is not None:
@@ -124,7 +132,7 @@ class Mailboxes:
         return MismatchError(diagnosis.explain_unread(self._step.topology, messages[0].to, sends))
 
 
-class _Send(Operation[None]):
+class Send(Operation[None]):
     """It is never hopeless: a recipient that returns has left a message unread, which says more."""
 
     def __init__(self, call: CallRecord, mailboxes: Mailboxes) -> None:
@@ -143,7 +151,9 @@ class _Send(Operation[None]):
         )
 
 
-class _Receive(Operation[Message]):
+class Receive(Operation[Message]):
+    """A `recv` or a `probe`."""
+
     can_cancel = True
 
     def __init__(
@@ -185,7 +195,7 @@ class _Inbox:
     def __init__(self) -> None:
         self.messages: dict[_Topic, dict[int, OrderedDict[Message, None]]] = {}  # then by sender
         # By topic and sender, which is `None` for any.
-        self.receives: dict[tuple[_Topic, int | None], OrderedDict[_Receive, None]] = {}
+        self.receives: dict[tuple[_Topic, int | None], OrderedDict[Receive, None]] = {}
         # Once a receive has asked for ANY_TAG, a message is filed under that as well as its own.
         self._also: tuple[AnyTag, ...] = ()
 
@@ -209,7 +219,7 @@ class _Inbox:
             for message in sorted(self.unread(), key=_number):
                 self.add_message(message)
 
-    def find_message(self, receive: _Receive) -> Message | None:
+    def find_message(self, receive: Receive) -> Message | None:
         senders = self.messages.get(receive.topic)
         if senders is None:
             return None
@@ -223,10 +233,10 @@ class _Inbox:
         filed = (senders for (_, tag), senders in self.messages.items() if tag is not ANY_TAG)
         return [message for senders in filed for queue in senders.values() for message in queue]
 
-    def add_receive(self, receive: _Receive) -> None:
+    def add_receive(self, receive: Receive) -> None:
         self.receives.setdefault((receive.topic, receive.source), OrderedDict())[receive] = None
 
-    def remove_receive(self, receive: _Receive) -> bool:
+    def remove_receive(self, receive: Receive) -> bool:
         key = receive.topic, receive.source
         if receive not in self.receives.get(key, ()):
             return False
@@ -235,7 +245,7 @@ class _Inbox:
             del self.receives[key]
         return True
 
-    def pop_receive(self, message: Message) -> _Receive | None:
+    def pop_receive(self, message: Message) -> Receive | None:
         oldest = None
         for tag in message.tag, *self._also:
             for source in message.source, None:
@@ -254,10 +264,10 @@ class _Buffer:
 
     def __init__(self) -> None:
         self._bytes = self._count = 0  # of the messages that fit
-        self._held: dict[int, _Send] = {}  # the sends of the others, by message number
+        self._held: dict[int, Send] = {}  # the sends of the others, by message number
         self._sizes: list[tuple[int, int]] = []  # a heap of their bytes and numbers; some are stale
 
-    def add(self, message: Message, send: _Send, limits: Transport) -> bool:
+    def add(self, message: Message, send: Send, limits: Transport) -> bool:
         """Return whether the message fits. If not, `send` is held until it does, or is read."""
         if self._take_in(message.nbytes, limits):
             return True
@@ -265,7 +275,7 @@ class _Buffer:
         heapq.heappush(self._sizes, (message.nbytes, message.number))
         return False
 
-    def remove(self, message: Message, limits: Transport) -> list[_Send]:
+    def remove(self, message: Message, limits: Transport) -> list[Send]:
         """Note that a message has been read, and return the sends that are done for that."""
         if message.number in self._held:
             done = [self._held.pop(message.number)]

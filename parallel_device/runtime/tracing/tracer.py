@@ -26,7 +26,7 @@ def trace(step: Step, recorders: Sequence[Recorder], name: str) -> None:
     """Have a step that has yet to begin write to `recorders`, under the given name."""
     tracer = Tracer(step, recorders, name)
     step.observers += (tracer,)
-    step.use_clock(_TracedClock(tracer))
+    step.use_clock(_TracedClock(tracer, step.clock))
 
 
 def tracer_of(step: Step) -> "Tracer | None":
@@ -211,14 +211,15 @@ class Span:
 
 
 class _TracedClock(Clock):
-    """The real clock, with a span for each wait."""
+    """A clock that keeps real time, with a span for each wait."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, clock: Clock) -> None:
         self._tracer = tracer
+        self._clock = clock
 
     def park(self, wait: Wait, seconds: float) -> bool:
         with self._tracer.span(wait.call.rank, "wait", "wait"):
-            return super().park(wait, seconds)
+            return self._clock.park(wait, seconds)
 
 
 def _ending(error: BaseException | None) -> tuple[Ending, str]:

@@ -1,0 +1,128 @@
+"""Who polls the network, and how often. MPI moves data only while somebody is calling it.
+
+A device that waits polls for itself. While it computes, a thread in the background takes over.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn
+
+from device_thread.errors import Cancelled
+from device_thread.gate import Gate
+from parallel_device.mpi.peers.network import Network
+from parallel_device.mpi.wire.threads import spawn
+from parallel_device.runtime.clock import Clock, Wait
+
+_SPIN_SECONDS = 0.002  # for so long after the last sign of life, a device polls without a pause
+_PAUSE_SHARE = 1 / 16  # of the time since then, which bounds what pausing can add to a wait
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01
+_LONGEST_PAUSE_IN_TRANSFER = 0.0005  # or socket buffers would run empty
+_WORKING_SECONDS = 0.00005  # MPI tells of no progress within a transfer, but it takes time
+
+
+class Progress(Clock):
+    """The real clock of a rank, on which a device that waits keeps the network going.
+
+    As a context manager it gives one thread the network. An error in the block goes to `on_break`,
+    because MPI cannot take back what has been posted, and other ranks count on the rest.
+    """
+
+    def __init__(self, mpi: Any, on_break: Callable[[BaseException], NoReturn]) -> None:
+        self.network = Network(mpi)
+        self._on_break = on_break
+        self._is_crowded = _is_crowded(mpi)
+        self._lock = threading.Lock()  # guards the network and its listener; a step's comes after
+        self._is_attended = False  # a device is polling; it calls `carry_on` when it stops
+        self._needed = Gate()  # for the background thread
+        spawn(self._poll_in_background)
+
+    def __enter__(self) -> Network:
+        self._lock.acquire()
+        return self.network
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._lock.release()
+        if error is not None and kind is not Cancelled:
+            self._on_break(error)
+
+    def catch_up(self) -> None:
+        """Deal with all that has arrived."""
+        with self as network:
+            while network.poll():
+                pass
+        self.carry_on()
+
+    def carry_on(self) -> None:
+        """Leave what is unfinished to the background."""
+        if self.network.needs_polling():
+            self._needed.open()
+
+    def park(self, wait: Wait, seconds: float) -> bool:
+        if not wait.operations:
+            return super().park(wait, seconds)
+        self._is_attended = True
+        try:
+            self._poll_until(wait.gate, _SPIN_SECONDS)
+        finally:
+            self._is_attended = False
+            self.carry_on()
+        return True
+
+    def finish(self) -> None:
+        """Settle with the other ranks, which do the same, and keep the network for good."""
+        settled = Gate()
+        with self as network:
+            network.on_settled = settled.open
+            network.settle(1 << 62)
+        self._poll_until(settled, 0)
+        self._lock.acquire()
+        network.close()
+
+    def _poll_until(self, gate: Gate, spin: float) -> None:
+        active = time.monotonic()
+        while True:
+            pause, active = self._poll(active, spin)
+            if gate.wait(pause):
+                return
+            if self._is_crowded:
+                os.sched_yield()
+
+    def _poll_in_background(self) -> None:
+        while True:
+            self._needed.park()
+            active = time.monotonic()
+            while not self._is_attended and self.network.needs_polling():
+                pause, active = self._poll(active, 0)
+                if self._needed.wait(pause):
+                    active = time.monotonic()
+
+    def _poll(self, active: float, spin: float) -> tuple[float, float]:
+        """Poll once. Return how long to pause, and the new time of the last sign of life."""
+        before = time.monotonic()
+        with self as network:
+            has_news = network.poll()
+        now = time.monotonic()
+        if has_news:
+            return 0, now
+        if now - active < spin or (network.transfers and now - before > _WORKING_SECONDS):
+            return 0, active
+        longest = _LONGEST_PAUSE_IN_TRANSFER if network.transfers else _LONGEST_PAUSE
+        return min(max((now - active) * _PAUSE_SHARE, _SHORTEST_PAUSE), longest), active
+
+
+def _is_crowded(mpi: Any) -> bool:
+    """Whether this machine has more ranks than they have cores between them."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    mine = os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
+    machine = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
+    cores = machine.allgather(mine)
+    machine.Free()
+    return len(cores) > len(set().union(*cores))
