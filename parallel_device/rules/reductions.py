@@ -18,6 +18,7 @@ from parallel_device.rules.leaves import SCALARS, Array, Leaf
 from parallel_device.rules.operators import EXACT, UFUNCS
 from parallel_device.rules.rule import Computation, Rule
 
+_FLOAT = np.dtype(float)
 _SAME_SHAPE = "Every device must pass the same shape. To join different lengths, use all_gather."
 
 
@@ -32,8 +33,8 @@ class Reduction(Rule):
         first = column[0]
         if type(first) in SCALARS:
             if type(first) is int:
-                return None if self.op in EXACT else fold_for(self.op, np.dtype(float))
-            return fold_for(self.op, np.asarray(first).dtype)
+                return None if self.op in EXACT else fold_for(self.op, _FLOAT)
+            return fold_for(self.op, _FLOAT if type(first) is float else np.asarray(first).dtype)
         shape = first.shape
         for leaf in column:
             if leaf.shape != shape:
@@ -48,7 +49,7 @@ class Reduction(Rule):
         weights: Sequence[float] | None = computation.weights
         if weights is not None:
             values, weights = weighted(column, weights)
-        if fold is None:
+        if fold is None or (type(first) is float and self.op == "sum"):  # it adds as NumPy does
             total = functools.reduce(EXACT[self.op], column)
         elif type(first) in SCALARS:
             total = fold.whole(_numbers(values), weights).item()

@@ -100,14 +100,17 @@ class Computation:
 
 
 def perform(offers: Sequence[Offer]) -> Jobs:
-    """`compute(check(offers))`, by a short way where each member gives one array and gets one."""
+    """`compute(check(offers))`, by a short way where each member gives one leaf and gets one."""
     rule, label, column = offers[0].rule, offers[0].label, []
     for offer in offers:
         if offer.structure is not None or offer.own is not None or offer.out is not None:
             break
         [leaf] = offer.leaves
         column.append(leaf)
-        if type(leaf) is not ndarray or leaf.dtype != column[0].dtype:
+        kind = type(leaf)
+        if kind is not type(column[0]):
+            break
+        if leaf.dtype != column[0].dtype if kind is ndarray else kind not in SCALARS:
             break
         if (offer.rule is not rule and offer.rule != rule) or offer.label != label:
             break

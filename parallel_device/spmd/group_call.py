@@ -8,6 +8,7 @@ from numpy import ndarray
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import trees
+from parallel_device.rules.leaves import SCALARS
 from parallel_device.rules.mesh import Group, Over
 from parallel_device.rules.rule import Offer, Rule
 from parallel_device.runtime.call import Call
@@ -57,7 +58,7 @@ class GroupCall(Call):
         self.rule, label = rule, self.label
         if label is not None and type(label) is not str:
             raise InvalidArgumentError(f"label must be a string, not {checks.shown(label)}")
-        if type(x) is ndarray and not x.dtype.hasobject:
+        if (type(x) is ndarray and not x.dtype.hasobject) or type(x) in SCALARS:
             return Offer(rule, label, [x], None)
         return Offer(rule, label, *trees.flatten_data(x, "x"))
 

@@ -69,7 +69,10 @@ class Arrival(Operation[Any]):
 
     def outcome(self) -> Any:
         if self.error is None and self.offer is not None:
-            self.error = self._error_of(partial(QUIET.copy().run, self._apply))
+            try:
+                QUIET.copy().run(self._apply)
+            except (DisagreementError, InvalidArgumentError) as refusal:
+                self.error = self._error_for(refusal)
             self.offer, self.values, self._moved = None, [], {}
         return Operation.outcome(self)
 
@@ -78,7 +81,11 @@ class Arrival(Operation[Any]):
         agreement, values = self.agreement, self.values
         if self.error is not None or agreement is None or agreement.is_uniform or not values:
             return self.error
-        return self._error_of(lambda: check(agreement.offers(values)))
+        try:
+            check(agreement.offers(values))
+        except (DisagreementError, InvalidArgumentError) as refusal:
+            return self._error_for(refusal)
+        return None
 
     def is_hopeless(self, returned: Set[int]) -> bool:
         return self.is_doomed
@@ -86,18 +93,13 @@ class Arrival(Operation[Any]):
     def is_in_use(self) -> bool:
         return True  # a stop completes it, once the buffers are the device's again
 
-    def _error_of(self, use_rule: Callable[[], object]) -> Callable[[], BaseException] | None:
-        try:
-            use_rule()
-        except DisagreementError as disagreement:
-            assert self.agreement is not None
-            members = zip(self.group.ranks, self.agreement.headers, strict=True)
-            calls = [CallRecord(rank, self.call.name, header.site) for rank, header in members]
-            text = diagnosis.explain_calls(self._topology, disagreement, calls)
-            return partial(MismatchError, text)
-        except InvalidArgumentError as error:
-            return partial(InvalidArgumentError, str(error))
-        return None
+    def _error_for(self, refusal: Exception) -> Callable[[], BaseException]:
+        if not isinstance(refusal, DisagreementError):
+            return partial(InvalidArgumentError, str(refusal))
+        assert self.agreement is not None
+        members = zip(self.group.ranks, self.agreement.headers, strict=True)
+        calls = [CallRecord(rank, self.call.name, header.site) for rank, header in members]
+        return partial(MismatchError, diagnosis.explain_calls(self._topology, refusal, calls))
 
     def _apply(self) -> None:
         offer, agreement, moved = self.offer, self.agreement, self._moved
@@ -110,13 +112,13 @@ class Arrival(Operation[Any]):
             if type(column) is list:  # replicas that differ
                 for each, leaf in zip(offers, column, strict=True):
                     each.leaves[index] = leaf
-        own = offers[self.group.positions[self.call.rank]]
-        own.structure, own.out, own.is_remote = offer.structure, offer.out, False
+        position = self.group.positions[self.call.rank]
+        offer.leaves, offers[position] = offers[position].leaves.copy(), offer
         for job in perform(offers):
             job()
-        self.result, offer.reply = own.result, own.reply
+        self.result, offer.result, offer.leaves = offer.result, None, []
         if moved:
-            results, structure = trees.flatten(own.result)
+            results, structure = trees.flatten(self.result)
             for index in moved if results else ():
                 results[index] = _into(offer.out, index, moved[index])
             self.result = trees.unflatten(structure, results)

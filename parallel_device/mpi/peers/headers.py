@@ -1,5 +1,6 @@
 """What the members of a collective tell each other, and what each of them makes of it."""
 
+import itertools
 import pickle
 from collections.abc import Sequence
 from functools import cached_property
@@ -71,18 +72,18 @@ class Agreement:
 
     def offers(self, values: Sequence[bytes]) -> list[Offer]:
         """The members' offers, from the values that rode along. Pieces stand for large arrays."""
-        offers: list[Offer] = []
-        for position, header in enumerate(self.headers):
-            given = leaves.decode(header.forms, pickle.loads(values[position]))
-            for index in self._large:
-                if _is_array(header, index):
-                    given[index] = _piece(header, index, position)
-            offers.append(
-                Offer(
-                    header.rule, header.label, given, header.structure, header.own, is_remote=True
-                )
-            )
-        return offers
+        if self.is_uniform and not self._large and values.count(values[0]) == len(values):
+            return [self.offer(0, values[0])] * len(values)  # so a barrier is quick in any group
+        return list(map(self.offer, itertools.count(), values))
+
+    def offer(self, position: int, values: bytes) -> Offer:
+        """One of `offers`."""
+        header = self.headers[position]
+        given = leaves.decode(header.forms, pickle.loads(values))
+        for index in self._large:
+            if _is_array(header, index):
+                given[index] = _piece(header, index, position)
+        return Offer(header.rule, header.label, given, header.structure, header.own, is_remote=True)
 
     def _givers(self) -> list[Header]:
         giver = self.headers[0].rule.giver()

@@ -40,11 +40,13 @@ class PeerMatcher(Matcher):
         if not self.has_begun:
             self._begin(call)
         arrival = self.collectives.prepare(call, group, offer)
-        with self.progress:
+        with self.progress as network:
             if self._step.stopped:  # so either it is never posted, or `withdraw` finds it
                 raise Cancelled
             self.collectives.post(arrival)
-        if call.started or arrival.done:
+            if not call.started:
+                self.progress.linger(arrival)
+        if call.started or (arrival.done and network.has_requests()):
             self.progress.carry_on()
         return arrival
 
@@ -52,13 +54,14 @@ class PeerMatcher(Matcher):
         if not self.has_begun:
             self._begin(message.call)
         prepared = None if message.to == message.source else self.messages.prepare(message)
-        with self.progress:
+        with self.progress as network:
             if self._step.stopped:
                 raise Cancelled
             if prepared is None:
                 return self.messages.send(message)
             send = self.messages.post(message, prepared)
-        self.progress.carry_on()
+        if network.has_requests():
+            self.progress.carry_on()
         return send
 
     def receive(
@@ -68,11 +71,13 @@ class PeerMatcher(Matcher):
             self._begin(call)
         if not takes:
             self.progress.catch_up()
-        with self.progress:
+        with self.progress as network:
             if self._step.stopped:
                 raise Cancelled
             receive = self.messages.receive(call, group, source, tag, takes)
-        if call.started or receive.done:
+            if takes and not call.started:
+                self.progress.linger(receive)
+        if call.started or (receive.done and network.has_requests()):
             self.progress.carry_on()
         return receive.then(messages.opened) if takes else receive
 
@@ -99,6 +104,7 @@ class PeerMatcher(Matcher):
 
     def close(self) -> None:
         self._alone.close()
+        self.progress.network.memory.release()
 
     def forget(self) -> None:
         """As the network's listener, let go of all that never matched."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from parallel_device.mpi.peers.memory import Memory
 from parallel_device.rules.leaves import Array
 from parallel_device.rules.mesh import Group, Mesh
 from parallel_device.rules.rule import QUIET
@@ -59,6 +60,7 @@ class Network:
         ] = {}  # by tag, the sends of messages that nobody has read
         tags: int = world.Get_attr(mpi.TAG_UB)
         self._parcel_tags = (number % tags for number in itertools.count())
+        self.memory = Memory()
         self.events = 0  # counts what has been sent, received or moved
         self._departures = self._arrivals = 0  # of packets, and of the blocks of parcels
         # The current step:
@@ -162,12 +164,16 @@ class Network:
                     self.run(transfer)
         return self.events != before
 
+    # Any thread may ask these two, and the answer may be out of date.
+
+    def has_requests(self) -> bool:
+        """Whether MPI has anything of ours to move."""
+        return bool(self.transfers or self._sending or self.parcels)
+
     def needs_polling(self) -> bool:
-        """Whether anything is unfinished. Any thread may ask, and the answer may be out of date."""
-        if self.transfers or self._sending or self.parcels:
-            return True
+        """Whether anything is unfinished."""
         listener = self._listener
-        return listener is not None and listener.expects_packets()
+        return self.has_requests() or (listener is not None and listener.expects_packets())
 
     def settle(self, serial: int) -> None:
         """Clear away a failed step, which posts no more calls. Every rank must do so too."""

@@ -15,8 +15,10 @@ from device_thread.gate import Gate
 from parallel_device.mpi.peers.network import Network
 from parallel_device.mpi.wire.threads import spawn
 from parallel_device.runtime.clock import Clock, Wait
+from parallel_device.runtime.operation import Operation
 
-_SPIN_SECONDS = 0.002  # for so long after the last sign of life, a device polls without a pause
+_LINGER_POLLS = 200  # about 100 µs
+_SPIN_SECONDS = 0.005  # for so long after the last sign of life, a device polls without a pause
 _PAUSE_SHARE = 1 / 16  # of the time since then, which bounds what pausing can add to a wait
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01
 _LONGEST_PAUSE_IN_TRANSFER = 0.0005  # or socket buffers would run empty
@@ -59,6 +61,15 @@ class Progress(Clock):
             while network.poll():
                 pass
         self.carry_on()
+
+    def linger(self, operation: Operation[Any]) -> None:
+        """With the network, poll a little for a blocking call. Most then need no `park`."""
+        if not self._is_crowded:
+            poll = self.network.poll
+            for _ in range(_LINGER_POLLS):
+                if operation.done:
+                    return
+                poll()
 
     def carry_on(self) -> None:
         """Leave what is unfinished to the background."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from parallel_device.mpi.peers import pieces
 from parallel_device.mpi.peers.links import Link
-from parallel_device.mpi.peers.network import Transfer
+from parallel_device.mpi.peers.network import Transfer, as_bytes
 from parallel_device.mpi.peers.pieces import Piece, Source
 from parallel_device.rules import arrays, assertions, movements, reductions
 from parallel_device.rules.folding import Fold
@@ -61,7 +61,7 @@ def _follow_recipe(
     if recipe is None:
         yield requests
         return None
-    result, window = arrays.allocate(recipe.shape, recipe.dtype)
+    result, window = link.allocate(recipe.shape, recipe.dtype)
     parts, copies = recipe.parts or [recipe], []
     targets = arrays.cut(window, recipe.axis, [part.shape[recipe.axis] for part in parts])
     for part, target in zip(parts, targets, strict=True):
@@ -81,7 +81,7 @@ def _follow_recipe(
 
 
 def _broadcast(link: Link, recipe: Piece, root: int, x: Array, _: object) -> Transfer[Array]:
-    result, window = arrays.allocate(recipe.shape, recipe.dtype)
+    result, window = link.allocate(recipe.shape, recipe.dtype)
     if link.position == root:
         yield from _while_copying(link.broadcast(x, root), window, x)
     else:
@@ -92,8 +92,8 @@ def _broadcast(link: Link, recipe: Piece, root: int, x: Array, _: object) -> Tra
 def _all_gather(
     link: Link, recipe: Piece, sizes: list[int], x: Array, _: object
 ) -> Transfer[Array]:
-    result, window = arrays.allocate(recipe.shape, recipe.dtype)
-    _own_rows(link, recipe, window)[...] = x
+    result, window = link.allocate(recipe.shape, recipe.dtype)
+    _own_part(link, as_bytes(window), sizes)[...] = as_bytes(x)
     yield link.all_gather(window, sizes)
     return result
 
@@ -101,17 +101,17 @@ def _all_gather(
 def _all_to_all(
     link: Link, recipe: Piece, sent: list[int], received: list[int], x: Array, _: object
 ) -> Transfer[Array]:
-    result, window = arrays.allocate(recipe.shape, recipe.dtype)
+    result, window = link.allocate(recipe.shape, recipe.dtype)
+    x, window = as_bytes(x), as_bytes(window)
     requests = link.all_to_all(x, sent, window, received)
-    own = recipe.parts[link.position].source
-    assert own is not None
-    yield from _while_copying(requests, _own_rows(link, recipe, window), own.take(x))
+    own = _own_part(link, window, received), _own_part(link, x, sent)
+    yield from _while_copying(requests, *own)
     return result
 
 
-def _own_rows(link: Link, recipe: Piece, window: Array) -> Array:
-    start = sum(part.shape[0] for part in recipe.parts[: link.position])
-    return window[start : start + recipe.parts[link.position].shape[0]]
+def _own_part(link: Link, data: Array, sizes: list[int]) -> Array:
+    start = sum(sizes[: link.position])
+    return data[start : start + sizes[link.position]]
 
 
 def _while_copying(requests: list[Any], target: Array, source: Array) -> Transfer[None]:
@@ -153,7 +153,7 @@ class _Reduction:
         link, fold, position = self._link, self._fold, self._link.position
         rows = x.ravel() if self._axis is None else np.moveaxis(x, self._axis, 0)
         own = rows[self._own]
-        received = np.empty((link.size, *own.shape), x.dtype)
+        _, received = link.allocate((link.size, *own.shape), x.dtype)
         yield link.all_to_all(rows, self._sent, received, [own.nbytes] * link.size)
         values = list(received)
         values[position] = own
@@ -164,7 +164,7 @@ class _Reduction:
             yield link.send(root, fold.whole(values))
             return None
         is_direct = out is not None and out.flags.c_contiguous
-        result, window = (out, out) if is_direct else arrays.allocate(x.shape, fold.dtype)
+        result, window = (out, out) if is_direct else link.allocate(x.shape, fold.dtype)
         assert window is not None
         flat = window.reshape(-1)
         target = flat[self._own]
