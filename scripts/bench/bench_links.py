@@ -1,11 +1,12 @@
 """The simulator against two hosts whose links `tc` shapes. It needs root and iproute2.
 
 It fits a cluster to all-reduces at one rate, scales its bandwidth by the nominal rates alone, and
-compares the predicted times of two examples with real ones.
+compares the predicted times of two examples with real ones. It also times the overlap example.
 """
 
 import json
 import os
+import runpy
 import statistics
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from bench_simulator import prediction, ring_attention
-from harness import Row, race, seconds, size, timed
+from harness import Row, race, seconds, size, timed, versus
 
 import parallel_device as pdev
 from parallel_device.mpi import MpiDevice
@@ -80,6 +81,21 @@ def predictions(device):
             yield prediction(device, cluster, name, prepare, f"at {rate} Mbit/s")
 
 
+def overlap(device):
+    """As in the example's simulation, at a rate at which sending takes as long as computing."""
+    example = runpy.run_path(Path(__file__).parents[1] / "examples" / "overlap.py")
+    layers, x, y = example["make_problem"](2048, 256, 24)
+    placed = device.replicate(layers), *device.split((x, y)), len(x)
+    steps = {"ours": example["overlapped"], "blocking": example["blocking"]}
+    calls = {name: timed(partial(device.execute, step, *placed)) for name, step in steps.items()}
+    shape(100_000)
+    computing = statistics.median(race({"blocking": calls["blocking"]}, 5)["blocking"])
+    megabits = round(8e-6 * sum(layer.nbytes for layer in layers) / computing)
+    shape(megabits)
+    what = f"`overlap.py` at {megabits} Mbit/s"
+    return versus(what, race(calls), "blocking", (">=", 1 / 0.75))
+
+
 if __name__ == "__main__":
     with MpiDevice(2, hosts=HOSTS, launcher=os.environ["TEST_HOSTS_LAUNCHER"]) as device:
-        print(json.dumps(list(predictions(device))))
+        print(json.dumps([*predictions(device), overlap(device)]))

@@ -21,11 +21,12 @@ import numpy as np
 import parallel_device as pdev
 from soaking import leaks
 from soaking.host import Host
-from soaking.plan import SoakError
+from soaking.plan import Plan, RemotePlan, SoakError
 
-SIZES = (2, 3, 4, 8)
+MESHES = (2, 3, {"dp": 2, "tp": 2}, 8)
+MPI_MESHES = (2, 3, {"dp": 2, "tp": 2}, 5)  # 5 take three rounds to agree, the last one short
 LONGEST_ROUND = 500
-FEWEST_ROUNDS = 3 * len(SIZES)  # the first on each device fills caches
+FEWEST_ROUNDS = 3 * len(MESHES)  # the first on each device fills caches
 SWITCH_INTERVALS = (0.005, 0.0001, 0.00001)  # Python's own, and two that preempt far more often
 
 
@@ -33,7 +34,7 @@ def main():
     options = parse_arguments()
     print(f"{options.steps:,} steps with --seed {options.seed}", flush=True)
     try:
-        soak(options.steps, options.seed, options.patience)
+        soak(options.steps, options.seed, options.patience, options.backend == "mpi")
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # the other host may be stuck, and Python would wait for it
@@ -43,6 +44,7 @@ def main():
 def parse_arguments():
     parser = argparse.ArgumentParser("scripts/soak", description=__doc__)
     parser.add_argument("--steps", type=int, default=1_000_000, help="default: a million")
+    parser.add_argument("--backend", choices=["threads", "mpi"], default="threads")
     parser.add_argument("--seed", type=int, default=Random().getrandbits(32), help="default: new")
     parser.add_argument(
         "--patience",
@@ -56,25 +58,28 @@ def parse_arguments():
     return options
 
 
-def soak(steps, seed, patience):
+def soak(steps, seed, patience, on_mpi):
     began, threads = time.monotonic(), threading.active_count()
     faulthandler.dump_traceback_later(patience, exit=True)
-    pairs = [open_hosts(size, seed) for size in SIZES]
+    pairs = [open_hosts(mesh, seed, on_mpi) for mesh in (MPI_MESHES if on_mpi else MESHES)]
+    devices = [host.device for host, _ in pairs]
+    # On MPI each device also has a thread that hears its worker, and each launcher has two.
+    serving = sum(2 * len(device) + 2 if on_mpi else len(device) for device in devices)
     rounds = max(FEWEST_ROUNDS, -(-steps // LONGEST_ROUND))
     ends = [steps * number // rounds for number in range(rounds + 1)]
     for number, (start, end) in enumerate(itertools.pairwise(ends)):
         faulthandler.dump_traceback_later(patience, exit=True)
         sys.setswitchinterval(SWITCH_INTERVALS[number % len(SWITCH_INTERVALS)])
         run_round(pairs[number % len(pairs)], end - start)
-        leaks.require_threads(threads + sum(SIZES) + len(SIZES), patience / 4)  # with the drivers
-        if number == len(SIZES) - 1:
-            memory = leaks.Memory()
-        elif number >= len(SIZES):
+        leaks.require_threads(threads + serving + len(devices), patience / 4)  # with the drivers
+        if number == len(devices) - 1:
+            memory = leaks.Memory(devices if on_mpi else ())
+        elif number >= len(devices):
             memory.check()
         if (number + 1) % 100 == 0:
             print(f"{end:,} steps, {time.monotonic() - began:.0f} s, {memory}", flush=True)
-    for host, _ in pairs:
-        host.device.close()  # which raises any error that no step has reported
+    for device in devices:
+        device.close()  # which raises any error that no step has reported
     leaks.require_threads(threads, patience / 4)
     faulthandler.cancel_dump_traceback_later()
 
@@ -85,11 +90,17 @@ def soak(steps, seed, patience):
     print(f"{time.monotonic() - began:.0f} s, {memory}")
 
 
-def open_hosts(size, seed):
+def open_hosts(mesh, seed, on_mpi):
+    kind, kind_of_plan = pdev.ParallelDevice, Plan
+    if on_mpi:
+        from parallel_device.mpi import MpiDevice
+
+        kind, kind_of_plan = MpiDevice, RemotePlan
     # With no limit on the grace, a device that misses its wake-up hangs and is not abandoned.
-    device = pdev.ParallelDevice(size, grace=None)
+    device = kind(mesh, grace=None)
     variable = device.variable(np.zeros(2, np.int64))
-    return [Host(number, device, variable, Random(f"{seed} {size} {number}")) for number in (0, 1)]
+    randoms = (Random(f"{seed} {len(device)} {number}") for number in (0, 1))
+    return [Host(n, device, variable, random, kind_of_plan) for n, random in enumerate(randoms)]
 
 
 def run_round(hosts, steps):

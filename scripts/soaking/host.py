@@ -4,14 +4,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from soaking.plan import Plan
-
 
 class Host:
     """It owns the element `number` of a variable that it shares with the other host."""
 
-    def __init__(self, number, device, variable, random):
+    def __init__(self, number, device, variable, random, kind_of_plan):
         self.number, self.device, self.variable, self.random = number, device, variable, random
+        self.kind_of_plan = kind_of_plan
         self.total = 0  # what its successful steps have added to the variable
         self.endings = Counter()
         self.abandonments = 0
@@ -26,7 +25,7 @@ class Host:
                 steps -= count
                 started = []
                 for _ in range(count):
-                    plan = Plan(self.random, len(device), self.variable, self.number)
+                    plan = self.kind_of_plan(self.random, len(device), self.variable, self.number)
                     if plan.rival == "future" and way != "submit":
                         plan.rival = None
                     if plan.rival == "manager":

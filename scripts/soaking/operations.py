@@ -100,6 +100,20 @@ def cancel_receive(x):
     return received
 
 
+def alike(rank, size):
+    """The ranks that are as odd as `rank`: on four devices an axis of the mesh, and else a list."""
+    return list(range(rank % 2, size, 2))
+
+
+def overlap_groups(x):
+    """Two groups that share members, started in different orders."""
+    rank, size = pdev.rank(), pdev.size()
+    groups = [alike(rank, size), list(reversed(range(size)))]
+    order = [1, 0] if rank % 2 else [0, 1]
+    started = {i: pdev.start(pdev.all_reduce, x, over=groups[i]) for i in order}
+    return np.concatenate([started[0].wait(), started[1].wait()])
+
+
 def shard(x, xs, rank):
     return np.array_split(x, len(xs))[rank]
 
@@ -119,6 +133,13 @@ OPERATIONS = {
     "send and recv": Operation(pass_round, lambda xs, rank: xs[rank - 1]),
     "started collectives": Operation(
         overlap_collectives, lambda xs, rank: np.concatenate([xs[rank - 1], xs.sum(0), xs.ravel()])
+    ),
+    "a subgroup": Operation(
+        lambda x: pdev.all_gather(x, over=alike(pdev.rank(), pdev.size())),
+        lambda xs, rank: xs[rank % 2 :: 2].ravel(),
+    ),
+    "overlapping groups": Operation(
+        overlap_groups, lambda xs, rank: np.concatenate([xs[rank % 2 :: 2].sum(0), xs.sum(0)])
     ),
     "a loop on done": Operation(poll_collective, lambda xs, rank: shard(xs.sum(0), xs, rank)),
     "started send and recv": Operation(poll_receive, lambda xs, rank: xs[rank - 1]),

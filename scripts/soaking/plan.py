@@ -1,6 +1,7 @@
 """One random step: what it does, what goes wrong in it, and how it may end."""
 
 import threading
+import time
 
 import numpy as np
 
@@ -11,6 +12,7 @@ SMALL, LARGE = 24, 24 * 3000  # elements; any of our device counts divides them
 LARGE_CHANCE = 0.005
 BACKGROUND_CHANCE = 0.25  # of a reduction that is open throughout, and so when a fault strikes
 LONGEST_DELAY = 0.002  # about as long as a step, so that it may end at any stage of one
+STALL_SECONDS = 1.5  # on MPI; a step that has timed out gives up on a device sooner
 
 # What one device does, with its weight and the errors that it explains.
 FAULTS = {
@@ -19,9 +21,11 @@ FAULTS = {
     "cancels, then raises": (3, ()),
     "cancels": (5, (pdev.CancelledError,)),
     "returns early": (5, (pdev.DeadlockError, pdev.MismatchError)),
+    "disagrees": (2, (pdev.MismatchError,)),
     "sleeps": (5, ()),
     "stalls": (0.02, ()),  # and so is abandoned, which takes a while
 }
+REMOTE_FAULTS = {name: fault for name, fault in FAULTS.items() if "cancels" not in (name or "")}
 # What races with it from outside.
 RIVALS = {
     None: (74, ()),
@@ -42,15 +46,17 @@ class PlantedError(Exception):
 class Plan:
     """The host makes it, devices run it, and the host judges it once the step is over."""
 
+    faults, large, large_chance, longest_delay = FAULTS, LARGE, LARGE_CHANCE, LONGEST_DELAY
+
     def __init__(self, random, size, variable, host):
         self.variable, self.host = variable, host
         self.names = random.choices(list(OPERATIONS), k=random.randint(1, 3))
-        length = LARGE if random.random() < LARGE_CHANCE else SMALL
+        length = self.large if random.random() < self.large_chance else SMALL
         numbers = np.random.default_rng(random.getrandbits(64))
         self.inputs = numbers.integers(1 << 40, size=(len(self.names), size, length))
         self.has_background = random.random() < BACKGROUND_CHANCE
         self.amount = random.randrange(1, 1000)
-        self.fault, self.rival = _draw(random, FAULTS), _draw(random, RIVALS)
+        self.fault, self.rival = _draw(random, self.faults), _draw(random, RIVALS)
         if self.fault in ("sleeps", "stalls"):
             self.rival = (
                 "timeout" if self.fault == "stalls" else random.choice(["timeout", "manager"])
@@ -58,7 +64,7 @@ class Plan:
         self.victim = random.randrange(size)
         # It may fail after the last operation, but to return there would be no fault.
         self.moment = random.randrange(len(self.names) + (self.fault != "returns early"))
-        self.delay = random.random() * LONGEST_DELAY
+        self.delay = random.random() * self.longest_delay
         self.manager = pdev.CancellationManager()
         self.over = threading.Event() if self.fault == "stalls" else None
         self.planted = None  # set by the victim
@@ -91,6 +97,8 @@ class Plan:
                     results.append(OPERATIONS[self.names[moment]].run(self.inputs[moment, rank]))
             if background:
                 background.wait()
+            if self.fault == "disagrees":
+                pdev.all_reduce(self.inputs[0, rank, int(rank == self.victim) :])
         except pdev.Cancelled:
             if self.fault == "raises" and self.rival is None and self.amount % 2:
                 raise OSError("a sibling's clean-up failed too") from None
@@ -135,6 +143,33 @@ class Plan:
         if self.over is not None:
             self.over.set()
         return any(abandoned)
+
+
+class RemotePlan(Plan):
+    """On MPI, where devices have copies of it, and so can neither cancel nor tell what they did."""
+
+    faults = REMOTE_FAULTS
+    large, large_chance = 24 * 200, 0.2  # which is enough to travel apart from the headers
+    longest_delay = 0.01
+
+    def __getstate__(self):
+        return vars(self) | {"manager": None, "over": None}
+
+    def _misbehave(self):
+        if self.fault == "raises":
+            raise PlantedError(self.amount)
+        if self.fault == "stalls":
+            time.sleep(STALL_SECONDS)
+        else:
+            super()._misbehave()
+
+    def judge_error(self, error):
+        for outcome in pdev.outcomes(error):
+            if isinstance(outcome.error, PlantedError):
+                if (self.fault, outcome.error.args) != ("raises", (self.amount,)):
+                    raise SoakError(f"stale error: got {outcome.error!r}: {self}") from error
+                self.planted = outcome.error
+        return super().judge_error(error)
 
 
 def _draw(random, table):

@@ -56,6 +56,19 @@ def test_defaults_give_one_result_on_a_device_and_on_a_mesh(run, name, capsys):
 
 @each_count
 @pytest.mark.parametrize("rows", [2, 11])
+def test_conjugate_gradients_equal_a_dense_solution(run, devices, rows):
+    def second_differences(size):
+        return 2 * np.eye(size) - np.eye(size, k=1) - np.eye(size, k=-1)
+
+    matrix = np.kron(second_differences(rows), np.eye(4))
+    matrix += np.kron(np.eye(rows), second_differences(4))
+    sources = example("conjugate_gradient")["make_sources"](rows, 4)
+    expected = np.linalg.solve(matrix, sources.ravel()).reshape(rows, 4)
+    assert_close(run("conjugate_gradient", devices, rows=rows, columns=4), expected)
+
+
+@each_count
+@pytest.mark.parametrize("rows", [2, 11])
 def test_heat_equals_a_loop_over_cells(run, devices, rows):
     plate = example("heat")["make_plate"](rows, 4)
     for _ in range(5):
