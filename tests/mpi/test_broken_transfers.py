@@ -14,10 +14,7 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.mpi import MpiDevice
-from parallel_device.mpi.host import proxy
-from parallel_device.mpi.wire.channel import Channel
-from parallel_device.mpi.wire.pieces import Piece
-from parallel_device.mpi.worker import relay, transfers
+from parallel_device.mpi.peers import arrivals, links, network
 from tests.mpi.ranks import assert_gone, footprint
 
 LARGE = 10_000  # elements, which go through MPI
@@ -70,7 +67,7 @@ def test_a_rank_that_runs_out_of_memory_gives_its_own_error(device, call):
 
 def test_a_restart_brings_the_device_back():
     def step():
-        transfers.Exchange.finish = lambda _: 1 / 0
+        links.CollectiveLink.all_gather = lambda *_: 1 / 0
         pdev.all_reduce(np.ones(LARGE))
 
     with MpiDevice(2) as device:
@@ -81,27 +78,30 @@ def test_a_restart_brings_the_device_back():
         assert device.collect(lambda: pdev.all_reduce(np.ones(LARGE)).sum()) == [2 * LARGE] * 2
 
 
-def test_a_sender_that_fails_in_the_background_is_named(device):
+def test_a_transfer_that_fails_while_its_device_computes_gives_its_error(device):
     def step():
         if pdev.rank() == 0:
-            return pdev.recv(1)
-        transfers.Exchange.send = lambda *_: np.empty(1 << 60, np.uint8)
-        return pdev.send(np.ones(LARGE), 0)
+            pdev.recv(1)
+            return pdev.all_reduce(np.ones(LARGE))
+        links.CollectiveLink.all_gather = lambda *_: np.empty(1 << 60, np.uint8)
+        pdev.start(pdev.all_reduce, np.ones(LARGE))
+        pdev.send("go on", 0)
+        return threading.Event().wait()
 
-    with pytest.raises(pdev.UnavailableError, match=r"task:1 failed with .*MemoryError"):
+    with pytest.raises(MemoryError) as caught:
         device.execute(step, timeout=20)
+    assert "workers are gone" in caught.value.__notes__[0]
 
 
-def test_an_exception_that_is_thrown_into_the_wait_for_the_agreement_counts(device):
-    def send_and_be_interrupted(self, kind, *content, send=Channel.send):
-        send(self, kind, *content)
-        if kind == "meet":
-            thread = ctypes.c_ulong(threading.get_ident())
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimeoutError))
+def test_an_exception_that_is_thrown_into_the_agreement_counts(device):
+    def send_and_be_interrupted(self, *packet, send=network.Network.send):
+        send(self, *packet)
+        thread = ctypes.c_ulong(threading.get_ident())
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimeoutError))
 
     def step():
         if pdev.rank() == 1:
-            Channel.send = send_and_be_interrupted
+            network.Network.send = send_and_be_interrupted
         pdev.all_reduce(np.ones(LARGE))
 
     with pytest.raises(TimeoutError) as caught:
@@ -110,61 +110,41 @@ def test_an_exception_that_is_thrown_into_the_wait_for_the_agreement_counts(devi
 
 
 def test_a_signal_to_a_worker_in_a_transfer_loses_it(device):
-    def interrupt(_):
+    def interrupt(*_):
         os.kill(os.getpid(), signal.SIGINT)
         threading.Event().wait()
 
     def step():
         if pdev.rank() == 1:
-            transfers.Exchange.finish = interrupt
+            links.CollectiveLink.all_gather = interrupt
         pdev.all_reduce(np.ones(LARGE))
 
     with pytest.raises(pdev.UnavailableError, match="has ended"):
         device.execute(step, timeout=20)
 
 
-def test_a_host_that_cannot_pass_the_agreement_on_ends_the_job(device, monkeypatch):
-    def pack(value, *args, real=proxy.pack, **options):
-        if type(value) is Piece and pdev.rank() == 1:
-            raise MemoryError
-        return real(value, *args, **options)
-
-    monkeypatch.setattr(proxy, "pack", pack)
-    with pytest.raises(pdev.UnavailableError, match=r"task:1 could not be answered \(MemoryError"):
-        device.execute(lambda: pdev.all_gather(np.ones(LARGE)), timeout=20)
-
-
-def test_an_abandoned_receiver_is_not_left_waiting_for_a_message_that_is_gone(
-    device, monkeypatch, release
-):
-    def post_late(channel, kind, *content, post=Channel.post):
-        if kind == "ship":
-            interrupt.start_cancel()
-            release.wait()
-        post(channel, kind, *content)
-
+def test_an_error_outside_a_transfer_leaves_the_job_alone():
     def step():
-        pdev.recv(0) if pdev.rank() else pdev.send(np.ones(LARGE), 1)
-
-    interrupt = pdev.CancellationManager()
-    left = device.collect(footprint)
-    monkeypatch.setattr(Channel, "post", post_late)
-    with pytest.raises(pdev.CancelledError):
-        device.execute(step, cancellation=interrupt)
-    device.execute(int)
-    release.set()
-    assert_gone(left)
-
-
-def test_an_error_with_no_transfer_agreed_leaves_the_job_alone():
-    def step():
-        relay.unpack, real = lambda _: 1 / 0, relay.unpack
+        arrivals.perform, real = lambda _: 1 / 0, arrivals.perform
         try:
             pdev.all_reduce(1)
         finally:
-            relay.unpack = real
+            arrivals.perform = real
 
     with MpiDevice(2) as device:
         with pytest.raises(ZeroDivisionError):
             device.execute(step)
         assert device.is_alive()
+
+
+def test_a_worker_without_memory_for_an_argument_says_so_and_lives_on():
+    with MpiDevice(1) as device:
+        device.execute(limit_memory)
+        for task in (
+            (len, np.zeros(HUGE)),
+            (len, device.replicate(np.zeros(HUGE))),
+            (len, bytes(8 * HUGE)),
+        ):
+            with pytest.raises(MemoryError, match="Unable to allocate 160,000"):
+                device.execute(*task)
+        assert device.collect(len, np.zeros(LARGE)) == [LARGE]

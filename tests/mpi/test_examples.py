@@ -1,4 +1,4 @@
-"""Examples run unchanged on MPI and give the bits of threads, unless they use `start`."""
+"""Examples run unchanged on MPI and give the bits of threads."""
 
 import runpy
 import sys
@@ -11,7 +11,7 @@ from parallel_device.mpi import MpiDevice
 from tests.simulation.test_simulator import bits
 
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
-ALIKE = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"overlap", "survive"})
+ALIKE = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"survive"})
 MESH = {"dp": 2, "tp": 2}
 
 
@@ -38,11 +38,6 @@ def run(monkeypatch, capsys):
 def test_an_example_gives_the_bits_and_the_output_of_threads(run, ranks, name):
     with pdev.ParallelDevice(MESH, seed=0) as threads:
         assert run(name, ranks) == run(name, threads)
-
-
-def test_the_example_that_starts_operations_is_refused(run, ranks):
-    with pytest.raises(pdev.FailedPreconditionError, match=r"Call pdev\.all_reduce directly"):
-        run("overlap", ranks)
 
 
 def test_training_that_loses_a_rank_ends_with_the_uninterrupted_weights(run):

@@ -13,7 +13,7 @@ import pytest
 import parallel_device as pdev
 from parallel_device.mpi import MpiDevice
 from parallel_device.mpi.host import launching
-from parallel_device.mpi.worker import transfers
+from parallel_device.mpi.peers import transfers
 from tests.mpi.ranks import assert_gone, footprint, script
 
 
@@ -103,7 +103,7 @@ def test_a_killed_rank_ends_the_step_and_restart_recovers(tmp_path):
 
     def in_a_transfer():
         if pdev.rank() == 1:
-            transfers.Exchange.finish = die  # by then its sends and receives have begun
+            transfers.reductions.weighted = die  # between the two halves
         pdev.all_reduce(np.ones(1 << 22))
 
     with MpiDevice(2) as device:
@@ -178,18 +178,3 @@ def test_an_error_on_the_way_to_or_from_a_worker_is_placed_at_the_users_line():
         assert_placed(ImportError, Unloadable)
         assert_placed(pdev.UnavailableError, os._exit, 1)
         assert_placed(pdev.UnavailableError, int)
-
-
-def test_started_operations_are_refused_and_the_workers_live_on():
-    calls = [
-        ("start", lambda: pdev.start(pdev.all_reduce, 1)),
-        ("start", lambda: pdev.start(pdev.send, 1, 0)),
-        ("start", lambda: pdev.start(pdev.recv)),
-        ("probe", pdev.probe),
-        ("ANY_TAG", lambda: pdev.recv(tag=pdev.ANY_TAG)),
-    ]
-    with MpiDevice(2) as device:
-        for name, call in calls:
-            with pytest.raises(pdev.FailedPreconditionError, match=f"{name} .*on an MpiDevice"):
-                device.execute(call)
-        assert device.collect(pdev.all_reduce, 1) == [2, 2]

@@ -12,7 +12,6 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.mpi import MpiDevice
-from parallel_device.mpi.worker import transfers
 from tests.mpi.ranks import script
 
 
@@ -196,20 +195,3 @@ def test_a_checkpoint_restores_an_overwritten_variable(device, tmp_path):
 def test_results_can_be_unpacked_at_once(device):
     x = device.pack([3, -2])
     assert [device.unpack(device.execute(np.square, x)) for _ in range(100)] == [[9, 4]] * 100
-
-
-def test_arrays_larger_than_one_mpi_message_go_in_blocks(device):
-    def exchange(x):
-        most, transfers._MOST_BYTES = transfers._MOST_BYTES, 9999
-        try:
-            pdev.send(x, 1 - pdev.rank())
-            return pdev.recv(), pdev.all_reduce(x), pdev.all_gather(x)
-        finally:
-            transfers._MOST_BYTES = most
-
-    x = np.arange(40_000.0)
-    parts = np.split(x, 2)
-    for rank, (received, total, joined) in enumerate(device.collect(exchange, device.split(x))):
-        np.testing.assert_array_equal(received, parts[1 - rank])
-        np.testing.assert_array_equal(total, parts[0] + parts[1])
-        np.testing.assert_array_equal(joined, x)

@@ -232,6 +232,10 @@ def _after_fork() -> None:
         job.disown()
 
 
-_SHOW: dict[str, Callable[..., None]] = {"print": _print, "log": logs.handle}
+_SHOW: dict[str, Callable[..., None]] = {
+    "print": _print,
+    "log": logs.handle,
+    "loguru": logs.handle_loguru,
+}
 _jobs: weakref.WeakSet[Job] = weakref.WeakSet()  # each adds itself, atomically
 os.register_at_fork(after_in_child=_after_fork)

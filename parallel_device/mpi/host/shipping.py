@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import loguru
 import numpy as np
 import optree
 
@@ -76,6 +77,8 @@ class Cargo:
                 return self._reduce_resident(value)
             if issubclass(kind, ParallelDevice):
                 raise _not_nested("a ParallelDevice")
+            if value is loguru.logger:  # not a copy with its sinks, but the worker's own
+                return getattr, (loguru, "logger")
             if issubclass(kind, _GENERATORS):
                 generators.append(value)
             return memory_maps.reduce(value)

@@ -5,9 +5,13 @@ import copy
 import logging
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import loguru
 
 from device_thread import checks
+
+loguru.logger.enable(__name__)  # the library's own records are off, but these are the user's
 
 
 class _Logger(NamedTuple):
@@ -40,14 +44,31 @@ def settings() -> LogSettings:
 def handle(name: str, shown_by: list[str], fields: dict[str, bytes]) -> None:
     """On the host, give a worker's record to one logger's handlers."""
     record = logging.makeLogRecord({})
-    for key, value in fields.items():
-        with contextlib.suppress(Exception):  # an `extra` of a class that only the worker has
-            setattr(record, key, pickle.loads(value))
+    vars(record).update(_unpickled(fields))
     if logging.getLogger(record.name).filter(record):
         for handler in logging.getLogger(name).handlers:
             # A module that adds a handler when it is imported has done so in the worker too.
             if record.levelno >= handler.level and repr(handler) not in shown_by:
                 handler.handle(record)
+
+
+def handle_loguru(fields: dict[str, bytes]) -> None:
+    """On the host, give a worker's record to loguru's sinks."""
+    record = _unpickled(fields)
+    patched = loguru.logger.patch(lambda own: cast(Any, own).update(record))
+    patched.log(record["level"].no, "")
+
+
+def forward_loguru(send: Callable[..., object]) -> None:
+    """On a worker, replace loguru's sink with one that sends all records to the host's."""
+
+    def sink(message: Any) -> None:
+        # A traceback cannot travel, so it goes as the end of the text.
+        record = message.record | {"message": message.removesuffix("\n"), "exception": None}
+        send({key: _pickled(value) for key, value in record.items()})
+
+    loguru.logger.remove()
+    loguru.logger.add(sink, level=0, format="{message}")
 
 
 class Mirror:
@@ -95,3 +116,11 @@ def _pickled(value: Any) -> bytes:
         return pickle.dumps(value)
     except Exception:
         return pickle.dumps(checks.shown(value))
+
+
+def _unpickled(fields: dict[str, bytes]) -> dict[str, Any]:
+    found = {}
+    for key, value in fields.items():
+        with contextlib.suppress(Exception):  # an `extra` of a class that only the worker has
+            found[key] = pickle.loads(value)
+    return found

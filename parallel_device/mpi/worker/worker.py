@@ -50,6 +50,7 @@ class Worker:
         self._reloads: dict[str, int] = {}
         self._outdated: set[str] = set()  # modules that it had imported before the host's reload
         self._logs = logs.Mirror(partial(self._forward, "log"))
+        logs.forward_loguru(partial(self._forward, "loguru"))
         self._streams = [output.stream(name, self._print) for name in ("stdout", "stderr")]
         sys.stdout, sys.stderr = self._streams
         os.register_at_fork(after_in_child=self._after_fork)
