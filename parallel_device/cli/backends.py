@@ -25,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--launcher",
         metavar="COMMAND",
-        help='for mpi, what starts the job, such as "srun -n {n}" (default: mpiexec)',
+        help='for mpi, what starts the job, such as "srun --mpi=pmi2 -n {n}" (default: mpiexec)',
+    )
+    parser.add_argument(
+        "--address",
+        help="for mpi, where workers reach this machine (default: its address towards them)",
     )
 
 
@@ -35,7 +39,7 @@ def load_and_open(options: argparse.Namespace) -> tuple[Program, ParallelDevice]
 
 
 def _on_threads(options: argparse.Namespace) -> tuple[Program, ParallelDevice]:
-    for name in "hosts", "launcher":
+    for name in "hosts", "launcher", "address":
         if getattr(options, name) is not None:
             raise UsageError(f"argument --{name}: it is for MPI. Add --backend mpi.")
     # Loading comes first, so that the BLAS limit covers the libraries that it imports.
@@ -57,7 +61,9 @@ def _on_mpi(options: argparse.Namespace) -> tuple[Program, ParallelDevice]:
     # its top level again, without its arguments, and miss what `main` has set in its globals.
     program = programs.load(options.program, options.arguments, register_pickle_by_value)
     try:
-        return program, MpiDevice(options.devices, hosts=options.hosts, launcher=options.launcher)
+        return program, MpiDevice(
+            options.devices, hosts=options.hosts, launcher=options.launcher, address=options.address
+        )
     except InvalidArgumentError as error:  # it names the argument
         raise UsageError(str(error)) from None
 

@@ -24,7 +24,8 @@ def test_a_program_on_mpi_loads_once_and_keeps_its_globals_and_neighbours(write,
             print(len({os.getpid(), *pids}), *totals)
     """
     write(source, "my code/train.v2.py")
-    done = run("my code/train.v2.py", *MPI, "--launcher", "mpiexec -n {n}", "--", "5")
+    launcher = "--launcher", "mpiexec -n {n}", "--address", "127.0.0.1"
+    done = run("my code/train.v2.py", *MPI, *launcher, "--", "5")
     assert (done.returncode, done.stdout, done.stderr) == (0, "loading 5\n3 20 20\n", "")
 
 
@@ -42,6 +43,7 @@ def test_a_failure_on_mpi_shows_the_workers_line(write, run):
         (["--backend", "gpu"], "invalid choice"),
         (["--hosts", "localhost"], "Add --backend mpi"),
         (["--launcher", "mpiexec"], "Add --backend mpi"),
+        (["--address", "127.0.0.1"], "Add --backend mpi"),
         ([*MPI, "--hosts", "localhost,"], "not a host name"),
         ([*MPI, "--launcher", "'mpiexec"], "launcher must be a command"),
         ([*MPI, "--hosts", "localhost", "--launcher", "mpiexec"], "has no {hosts}"),

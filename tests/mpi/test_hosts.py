@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import re
 import runpy
 import select
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -117,3 +119,29 @@ def test_a_link_cut_amid_transfers_is_reported(device, tmp_path):
 def test_a_host_that_is_cut_off_fails_the_start():
     with cut("beta"), pytest.raises(pdev.UnavailableError, match="could not start 2 MPI worker"):
         MpiDevice(2, hosts=["alpha", "beta"], launcher=LAUNCHER, start_timeout=2)
+
+
+def test_with_only_a_launcher_workers_are_not_told_the_loopback_address_of_our_name():
+    assert socket.gethostbyname(socket.gethostname()) == "127.0.1.1"
+    with MpiDevice(2, launcher=LAUNCHER.replace("{hosts}", "alpha,beta")) as device:
+        assert device.collect(socket.gethostname) == ["alpha", "beta"]
+
+
+@pytest.mark.parametrize("here", ["localhost:1", "head"])
+def test_this_machine_may_be_the_first_of_the_hosts(here, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "eth0,hub")  # head's link is the bridge itself
+    monkeypatch.setenv("UCX_TCP_BRIDGE_ENABLE", "y")
+    with MpiDevice(2, hosts=[here, "beta"], launcher=LAUNCHER) as device:
+        assert device.collect(socket.gethostname) == ["head", "beta"]
+
+
+def test_an_address_that_workers_cannot_reach_is_reported_with_one_that_they_can(tmp_path):
+    (tmp_path / "program.py").write_text("def main(device): print(device.collect(int))")
+    command = [sys.executable, "-m", "parallel_device", "run", tmp_path / "program.py"]
+    command += ["--backend=mpi", "--devices=2", "--hosts=alpha,beta", f"--launcher={LAUNCHER}"]
+    refused = subprocess.run([*command, "--address=127.0.0.1"], capture_output=True, text=True)
+    advice = (
+        r"(?:alpha|beta) cannot reach the host .* on 127\.0\.0\.1\..*--address.* It has (\S+)\."
+    )
+    address = re.search(advice, refused.stderr)[1]
+    assert subprocess.check_output([*command, "--address", address], text=True) == "[0, 0]\n"

@@ -90,7 +90,7 @@ def test_a_stranger_is_turned_away_and_cannot_read_the_secret(tmp_path, monkeypa
 
 
 def test_a_launcher_of_ones_own_and_a_list_of_hosts_work():
-    launcher = "mpiexec -launcher fork -n {n} -host {hosts}"
+    launcher = "mpiexec -n {n} -host {hosts}"
     with MpiDevice(2, hosts=["127.0.0.1:2"], launcher=launcher) as device:
         assert device.collect(pdev.all_reduce, 2) == [4, 4]
         left = device.collect(footprint)
@@ -115,6 +115,19 @@ def test_without_mpi_the_error_says_what_to_install(tmp_path, monkeypatch):
 def test_a_launcher_that_starts_no_job_is_reported(launcher, options, message):
     with pytest.raises(pdev.UnavailableError, match=message):
         MpiDevice(2, launcher=launcher, address="127.0.0.1", **options)
+
+
+def test_a_missing_launcher_is_named_beside_the_one_that_exists():
+    with pytest.raises(pdev.UnavailableError, match=r"'mpiexce'.*Leave out launcher.*/mpiexec\."):
+        MpiDevice(2, launcher="mpiexce -n {n}")
+
+
+def test_both_ends_of_a_launchers_output_are_shown_without_repeats():
+    launcher = ["sh", "-c", "echo why; echo why; echo -----; seq 1000; exit 1"]
+    with pytest.raises(pdev.UnavailableError) as caught:
+        MpiDevice(2, launcher=launcher, address="127.0.0.1")
+    shown = str(caught.value).partition("and said:")[2].split()
+    assert shown == ["why", *map(str, [*range(1, 12), "...", *range(989, 1001)])]
 
 
 def test_an_unknown_host_is_named():

@@ -1,18 +1,19 @@
 """`MpiDevice`: a `ParallelDevice` whose devices are processes."""
 
 import os
-import socket
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from device_thread import checks
-from device_thread.errors import InvalidArgumentError, UnavailableError
+from device_thread.errors import InvalidArgumentError
 from parallel_device.host.device import ParallelDevice
-from parallel_device.mpi.host import command
+from parallel_device.mpi.host import addresses, command, nesting
 from parallel_device.mpi.host.backend import MpiBackend
 from parallel_device.mpi.host.launching import Launch
 from parallel_device.rules.topology import Devices, Topology
 from parallel_device.runtime.backend import Backend
+from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.step import Task
 
 
@@ -24,11 +25,12 @@ class MpiDevice(ParallelDevice):
     Args:
         devices: a count or a mesh.
         hosts: the machines to run on. By default, this one.
-        launcher: the command that starts an MPI job, such as "srun -n {n}". `{n}` stands for the
-            number of devices, and `{hosts}` for the hosts with commas. The default is `mpiexec`.
-        address: a name or address of this machine that the workers can reach. It matters only
-            with `hosts` or `launcher`; the default is the one that leads to the first host, or
-            else this machine's name.
+        launcher: the command that starts an MPI job, such as "srun --mpi=pmi2 -n {n}". `{n}`
+            stands for the number of devices, and `{hosts}` for the hosts with commas. The default
+            is `mpiexec`.
+        address: a name or address of this machine that the workers can reach. With `hosts`, the
+            default is the one that leads to the first other machine. With only `launcher`, it is
+            that of this machine's name or, if that is a loopback address, of its default route.
         keep_alive: the seconds of silence after which a worker counts as lost. `None` is no limit.
         start_timeout: the seconds that the workers have to start. `None` is no limit.
         options: the other options of `ParallelDevice`.
@@ -69,11 +71,22 @@ class MpiDevice(ParallelDevice):
     def _open_backend(
         self, blas_threads: int | None, initializer: Callable[[], object] | None
     ) -> Backend:
-        words = command.worker_command(len(self), self._hosts, self._launcher)
+        if (problem := nesting.problem()) is not None:
+            warnings.warn(problem, stacklevel=stacks.warning_level())
+        launcher = command.launcher_words(self._launcher, self._hosts)
         address = self._address
         if address is None and (self._hosts or self._launcher is not None):
-            address = _address_towards(self._hosts[0]) if self._hosts else socket.gethostname()
-        launch = Launch(words, len(self), address, self._start_timeout, self._keep_alive)
+            address = addresses.choose(self._hosts)
+        hosts = addresses.for_launcher(self._hosts, address)
+        launch = Launch(
+            command.worker_command(launcher, len(self), hosts),
+            len(self),
+            address,
+            self._start_timeout,
+            self._keep_alive,
+            tuple(launcher),
+            command.default_variables(address is None) if self._launcher is None else {},
+        )
         setup = int(self._seed), blas_threads, self._keep_alive
         return MpiBackend(self._topology, launch, setup, initializer)
 
@@ -96,17 +109,3 @@ class MpiDevice(ParallelDevice):
 
         request.tasks = restart_when_first
         self._runner.run(request)
-
-
-def _address_towards(host: str) -> str:
-    """This machine's address on the route to `host`. Finding it sends no packet."""
-    name = host.partition(":")[0]
-    try:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((name, 9))
-            return str(probe.getsockname()[0])
-    except OSError as error:
-        raise UnavailableError(
-            f"cannot reach the host {name!r}: {error}. Check its name. If only the launcher knows "
-            "it, pass address= with an address of this machine that the workers can reach."
-        ) from None
