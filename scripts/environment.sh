@@ -85,3 +85,16 @@ use_environment() {
     fi
     export PATH="$venv/bin:$PATH"
 }
+
+# Put .venv-openmpi, which has Open MPI and no MPICH, on the PATH. Tests find a Python for each
+# of the two in $TEST_MPICH_PYTHON and $TEST_OPENMPI_PYTHON.
+use_both_mpis() {
+    (use_environment dev,examples)
+    TEST_MPICH_PYTHON=$(cd "$root" && cd "${VENV:-.venv}" && pwd)/bin/python
+    VENV=${VENV:-.venv}-openmpi
+    use_environment dev-openmpi
+    export TEST_MPICH_PYTHON TEST_OPENMPI_PYTHON="$venv/bin/python"
+    export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+    export OMPI_MCA_btl=self,sm # its TCP transport would listen on every interface
+    python -m compileall -q "$root/parallel_device" "$root/device_thread"
+}

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import select
 import subprocess
 import sys
@@ -11,12 +12,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 SYS_PIDFD_OPEN = 434
+LAUNCHER = re.compile(rb"mpiexec|prterun")  # Open MPI's mpiexec becomes the second
 
 
 def family():
     """On a worker: its process and those above it, up to the launcher."""
     found = [os.getpid()]
-    while os.getsid(found[-1]) != found[-1] or b"mpiexec" not in command_line(found[-1]):
+    while os.getsid(found[-1]) != found[-1] or not LAUNCHER.search(command_line(found[-1])):
         found.append(int(Path(f"/proc/{found[-1]}/stat").read_text().rsplit(")")[-1].split()[1]))
     return found
 
