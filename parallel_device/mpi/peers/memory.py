@@ -1,4 +1,4 @@
-"""Memory for very large results, which is used again within a step.
+"""Memory for large results, which is used again within a step.
 
 The C library returns such blocks to the system at once. Having the system clear new pages then
 costs a third as much again as the transfer that fills them.
@@ -15,7 +15,7 @@ import numpy as np
 from parallel_device.rules import arrays
 from parallel_device.rules.leaves import Array
 
-_LEAST_BYTES = 32 << 20  # glibc keeps smaller blocks by itself
+_LEAST_BYTES = 8 << 20  # glibc keeps a few smaller blocks by itself
 _MOST_SPARE = 2  # a reduction needs so many
 
 

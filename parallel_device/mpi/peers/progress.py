@@ -103,8 +103,7 @@ class Progress(Clock):
             pause, active = self._poll(active, spin)
             if gate.wait(pause):
                 return
-            if self._is_crowded:
-                os.sched_yield()
+            os.sched_yield()  # the host, or another rank, may need this very core
 
     def _poll_in_background(self) -> None:
         while True:
