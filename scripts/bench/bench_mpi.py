@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import large_groups
 import mpi_calls
 import numpy as np
 from harness import figure, race, seconds, timed, versus
@@ -30,6 +31,7 @@ def rows():
         yield empty_step(device)
         yield from idle(device)
     yield from map(host_time, (2, 8, 32))
+    yield from map(own_work, (10, 100, 1000, 10_000))
 
 
 def start_up():
@@ -138,6 +140,13 @@ def host_time(ranks):
         times = race({"ours": partial(cpu_time, 1000), "for 10": partial(cpu_time, 10)}, 5)
     what = f"The host's CPU time for 1,000 all-reduces on {ranks} ranks"
     return versus(what, times, "for 10", (">=", 0.5))
+
+
+def own_work(ranks):
+    call = large_groups.all_reduce(list(map(float, range(ranks))))
+    times = race({"ours": timed(call, 20_000 // ranks)})["ours"]
+    what = f"A rank's own work for an all-reduce of a float on {ranks:,} ranks"
+    return figure(what, statistics.median(times), seconds)
 
 
 def empty_step(device):
