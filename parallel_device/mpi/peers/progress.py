@@ -4,6 +4,7 @@ A device that waits polls for itself. While it computes, a thread in the backgro
 """
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from device_thread.errors import Cancelled
 from device_thread.gate import Gate
 from parallel_device.mpi.peers.network import Network
 from parallel_device.mpi.wire.threads import spawn
+from parallel_device.rules.mesh import Mesh
 from parallel_device.runtime.clock import Clock, Wait
 from parallel_device.runtime.operation import Operation
 
@@ -87,15 +89,27 @@ class Progress(Clock):
             self.carry_on()
         return True
 
+    def split(self, mesh: Mesh) -> None:
+        """As `Network.split`, while no step is running."""
+        self._wait_until_settled()
+        with self as network:
+            network.split(mesh)
+
     def finish(self) -> None:
         """Settle with the other ranks, which do the same, and keep the network for good."""
-        settled = Gate()
         with self as network:
-            network.on_settled = settled.open
-            network.settle(1 << 62)
-        self._poll_until(settled, 0)
+            network.settle(sys.maxsize)
+        self._wait_until_settled()
         self._lock.acquire()
         network.close()
+
+    def _wait_until_settled(self) -> None:
+        settled = Gate()
+        with self as network:
+            if not network.unsettled:
+                return
+            network.on_settled = settled.open
+        self._poll_until(settled, 0)
 
     def _poll_until(self, gate: Gate, spin: float) -> None:
         active = time.monotonic()

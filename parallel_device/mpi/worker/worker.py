@@ -75,7 +75,8 @@ class Worker:
         if keep_alive < math.inf:
             _give_up_on_silence(self._channel.socket, keep_alive)
             spawn(self._show_signs_of_life, keep_alive / 4)
-        self.progress.network.split(topology.mesh)
+        self._failures = 0
+        self.progress.split(topology.mesh)
 
     def _on_run(self, number: int, request: RunRequest) -> None:
         self._on_free(0, request.freed)
