@@ -116,6 +116,28 @@ def test_a_link_cut_amid_transfers_is_reported(device, tmp_path):
     assert device.collect(lambda: pdev.all_reduce(np.ones(length)).min()) == [2, 2]
 
 
+def test_calls_that_pile_up_on_a_slow_link_are_no_deadlock_and_survive_failures(device):
+    def step(fails):
+        other, lengths = 1 - pdev.rank(), [1, 2000, 20_000] * 4
+        started = [pdev.start(pdev.all_reduce, np.full(length, 1.0)) for length in lengths]
+        for length in lengths:
+            pdev.send(np.full(length, fails + 1.0), other)
+        pdev.sleep(0.05 * other)  # so that packets come before they are looked for
+        if fails and other:
+            raise KeyError
+        return {pdev.recv().mean() for _ in lengths}, {each.wait().mean() for each in started}
+
+    limit = "root tbf rate 20mbit burst 16kb latency 2s"
+    with contextlib.ExitStack() as stack:
+        for host in "alpha", "beta":
+            subprocess.run(f"tc -n {host} qdisc add dev eth0 {limit}".split(), check=True)
+            stack.callback(subprocess.run, f"tc -n {host} qdisc del dev eth0 root".split())
+        for _ in range(2):
+            with pytest.raises(KeyError):
+                device.execute(step, True)
+            assert device.collect(step, False, timeout=30) == [({1}, {2})] * 2
+
+
 def test_a_host_that_is_cut_off_fails_the_start():
     with cut("beta"), pytest.raises(pdev.UnavailableError, match="could not start 2 MPI worker"):
         MpiDevice(2, hosts=["alpha", "beta"], launcher=LAUNCHER, start_timeout=2)

@@ -66,6 +66,9 @@ def slow_link(seconds):
     """On a worker: what it sends in the block seems to leave at once, and arrives so much later."""
 
     class Slow:
+        def Improbe(self, **options):
+            return real.Improbe(**options)
+
         def Isend(self, *packet):
             threading.Timer(seconds, real.Send, packet).start()
             return mock.Mock()

@@ -18,8 +18,6 @@ Transfer: TypeAlias = Generator[list[Any], None, T]
 """It yields MPI requests, and goes on when they are complete."""
 
 BLOCK_BYTES = 16 << 20  # in one MPI message, whose count may be a C int
-_PACKET_BYTES = 64 << 10
-_PACKET, _LONG_PACKET = 0, 1  # MPI tags
 _MOST_COMMUNICATORS = 64  # MPICH has room for about 2,000, of which device code may want some
 
 
@@ -49,11 +47,9 @@ class Network:
         # Each kind of traffic has a communicator, so that no tags clash, nor any of device code's.
         self._packets, self.messages, self.collectives = (world.Dup() for _ in range(3))
         self._communicators: dict[str, Any] = {}  # by the group's key
-        self._inbox = bytearray(_PACKET_BYTES)
-        self._listening = self._packets.Recv_init(self._inbox, mpi.ANY_SOURCE, _PACKET)
-        self._listening.Start()
+        self._status = mpi.Status()
         self._sending: deque[Any] = deque()  # the requests of packets that have yet to leave
-        self._held_up: dict[int, deque[Any]] = {}  # by sender: a long packet and those behind it
+        self._held_up: dict[int, deque[Any]] = {}  # by sender: a slow packet and those behind it
         self.transfers: dict[Transfer[None], list[Any]] = {}  # each with the requests it waits for
         self.parcels: dict[
             int, list[Any]
@@ -107,12 +103,7 @@ class Network:
         self.sent[to] += 1
         self._departures += 1
         self.events += 1
-        data = pickle.dumps((self._serial, self.rank, content), 5)
-        if len(data) > _PACKET_BYTES:
-            body = blocks(np.frombuffer(data, np.uint8))
-            self._sending.extend(self._packets.Isend(block, to, _LONG_PACKET) for block in body)
-            data = pickle.dumps((None, self.rank, len(data)))
-        request = self._packets.Isend(data, to, _PACKET)
+        request = self._packets.Isend(pickle.dumps((self._serial, self.rank, content), 5), to)
         if not request.Test():
             self._sending.append(request)
 
@@ -146,15 +137,9 @@ class Network:
     def poll(self) -> bool:
         """Deal with one packet and all transfers, and return whether anything has happened."""
         before = self.events
-        if self._listening.Test():
-            packet = pickle.loads(self._inbox)
-            self._listening.Start()
-            self.events += 1
-            if packet[0] is None or packet[1] in self._held_up:
-                self._hold_up(packet)
-            else:
-                self._arrivals += 1
-                self._hand_over(packet)
+        # Over TCP, MPICH 5.0 never completes an `Irecv` from any source of what has come already.
+        if found := self._packets.Improbe(status=self._status):
+            self._receive(found, self._status.source, bytearray(self._status.count))
         while self._sending and self._sending[0].Test():
             self._sending.popleft()
             self.events += 1
@@ -182,11 +167,25 @@ class Network:
         if self.unsettled == 1:
             self.run(self._settling())
 
-    def close(self) -> None:
-        """Stop listening, once all is settled."""
-        self._listening.Cancel()
-        self._listening.Wait()
-        self._listening.Free()
+    def _receive(self, found: Any, source: int, data: bytearray) -> None:
+        self.events += 1
+        request = found.Irecv(data)
+        if source in self._held_up:
+            self._held_up[source].append((request, data))
+        elif request.Test():
+            self._arrivals += 1
+            self._hand_over(pickle.loads(data))
+        else:
+            self._held_up[source] = deque([(request, data)])
+            self.run(self._catching_up(source))
+
+    def _catching_up(self, source: int) -> Transfer[None]:
+        while self._held_up[source]:
+            request, data = self._held_up[source].popleft()
+            yield [request]
+            self._arrivals += 1
+            self._hand_over(pickle.loads(data))
+        del self._held_up[source]
 
     def _hand_over(self, packet: tuple[int, int, tuple[Any, ...]]) -> None:
         serial, source, content = packet
@@ -195,24 +194,6 @@ class Network:
             self._listener.hear(source, content)
         elif serial > max(self._serial, self._failed):
             self._early.append(packet)
-
-    def _hold_up(self, packet: Any) -> None:
-        queue = self._held_up.setdefault(packet[1], deque())
-        queue.append(packet)
-        if len(queue) == 1:
-            self.run(self._catching_up(queue))
-
-    def _catching_up(self, queue: deque[Any]) -> Transfer[None]:
-        while queue:
-            packet = serial, source, length = queue[0]
-            if serial is None:  # it only announces a long one
-                data = np.empty(length, np.uint8)
-                yield [self._packets.Irecv(block, source, _LONG_PACKET) for block in blocks(data)]
-                packet = pickle.loads(data.data)
-            queue.popleft()
-            self._arrivals += 1
-            self._hand_over(packet)
-        del self._held_up[source]
 
     def _settling(self) -> Transfer[None]:
         """Serve the others until nothing is under way anywhere, and then forget the step.
@@ -240,10 +221,9 @@ class Network:
             waiting()
 
     def _discarding_parcels(self) -> Transfer[None]:
-        status, mpi = self.mpi.Status(), self.mpi
-        while found := self.messages.Improbe(mpi.ANY_SOURCE, mpi.ANY_TAG, status):
+        while found := self.messages.Improbe(status=self._status):
             self._arrivals += 1
-            yield [found.Irecv(np.empty(status.Get_count(), np.uint8))]
+            yield [found.Irecv(np.empty(self._status.count, np.uint8))]
 
     def _drop_listener(self) -> None:
         if self._listener is not None:

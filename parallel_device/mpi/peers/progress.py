@@ -101,7 +101,6 @@ class Progress(Clock):
             network.settle(sys.maxsize)
         self._wait_until_settled()
         self._lock.acquire()
-        network.close()
 
     def _wait_until_settled(self) -> None:
         settled = Gate()
