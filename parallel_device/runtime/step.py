@@ -48,6 +48,7 @@ class Step(Waits):
     """The state that the devices of one step share: who still runs, and when and why to stop."""
 
     members: Sequence[Member]
+    stuck_advice = ""  # a backend that has any sets it before the devices run
 
     def __init__(
         self,

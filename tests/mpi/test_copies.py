@@ -100,6 +100,12 @@ def test_a_generator_that_only_travels_does_not_warn(device):
     assert device.collect(lambda: type(generator).__name__) == ["Generator"] * 2
 
 
+def test_reading_a_copy_of_an_open_file_warns(device, tmp_path):
+    (tmp_path / "lines").write_text("a\nb\n")
+    with open(tmp_path / "lines") as file, pytest.warns(RuntimeWarning, match="reads repeat"):
+        assert device.collect(lambda: file.readline()) == ["a\n"] * 2
+
+
 def test_writes_to_a_memory_map_and_to_its_views_reach_the_file(device, tmp_path):
     table = np.lib.format.open_memmap(tmp_path / "table.npy", "w+", "i4", (2, 4))
     table[:, 0] = 5
@@ -134,11 +140,13 @@ def test_a_reloaded_module_warns_until_a_restart(tmp_path, monkeypatch):
         assert device.collect(module.version) == [1]
         importlib.reload(sys.modules["unused"])
         assert device.collect(module.version) == [1]
-        (tmp_path / "in_use.py").write_text("def version():\n    return 222\n")
+        (tmp_path / "in_use.py").write_text("def version():\n    return 222\ndef new(): pass\n")
         importlib.reload(module)
         for _ in range(2):
             with pytest.warns(RuntimeWarning, match=r"reloaded in_use.*device\.restart\(\)"):
                 device.collect(module.version)
+        with pytest.raises(AttributeError, match=r"(?s)'new'.*reloaded in_use"):
+            device.execute(module.new)
         device.restart()
         assert device.collect(module.version) == [222]
 

@@ -34,6 +34,7 @@ def test_a_stuck_thread_is_shown_and_replaced_and_no_data_is_lost():
         with pytest.raises(pdev.DeadlineExceededError, match="Still running: task:1") as caught:
             device.execute(stuck, timeout=0.5)
         assert "threading.Event().wait()  # for ever" in "".join(caught.value.__notes__)
+        assert "device.restart()" in caught.value.__notes__[-1]
         assert [each.state for each in pdev.outcomes(caught.value)] == ["cancelled", "running"]
         assert device.collect(lambda x: pdev.all_reduce(x).sum() + v.value, tensor) == [10005] * 2
         assert device.collect(lambda: threading.current_thread().initialized) == [1, 1]

@@ -38,6 +38,7 @@ from parallel_device.runtime.step import Step
 from parallel_device.runtime.threads import ThreadBackend
 
 _TASK = "the function or an argument"
+_STUCK_ADVICE = " If it is busy, or inside mpi4py, call device.restart() and load a checkpoint."
 
 
 class _Coordinator(partial[Any]):
@@ -93,6 +94,7 @@ class MpiBackend(ThreadBackend):
         )
         is_coordinated = isinstance(fn, _Coordinator)
         shared = _Assignment(remote, context.run(job.survey.take), is_coordinated, initializer)
+        step.stuck_advice = _STUCK_ADVICE
         step.use_clock(REAL_CLOCK)  # even in a trace, since workers record their own waits
         cargo = self._cargo(remote, [task[1:] for task in tasks], _TASK)
         for member, task in zip(step.members, tasks, strict=True):

@@ -107,7 +107,7 @@ def _wrong_size(seen: Symptoms, mpi: str | None) -> str | None:
         return None
     if not _is_known(seen) or _has(seen, "{n}"):
         return f"{seen.setback.event}. {_what_a_launcher_does(seen, mpi)}"
-    amended = _amended(seen, "-n {n}", instead_of=r"(-np?|--np|--ntasks)[ =]?\d+")
+    amended = _amended(seen, "-n {n}", instead_of=r"(-np?|--np|--ntasks)(\d+|[ =]\S+)")
     return f"{seen.setback.event}. Pass {{n}} to the launcher, as in {amended}."
 
 

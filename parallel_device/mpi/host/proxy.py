@@ -17,6 +17,7 @@ from parallel_device.mpi.wire.packing import Packed, unpack
 from parallel_device.mpi.wire.portable import Failure
 from parallel_device.mpi.wire.requests import Answer, RunRequest, Shipment, Surroundings
 from parallel_device.rules import trees
+from parallel_device.runtime.failures import outcomes
 from parallel_device.runtime.step import Member
 from parallel_device.runtime.tracing.tracer import tracer_of
 
@@ -50,6 +51,8 @@ class Proxy:
         value = None if answer.result is None else self._adopt(answer.result, request.keeps_result)
         if (failure := answer.failure) is not None:
             self._fail(failure)
+            if member.error is not None and answer.warnings:  # they may well give the cause
+                outcomes.add_note(member.error, f"Also, {' '.join(answer.warnings)}")
             if member.error is not None and not (failure.caught and chunk is None):
                 raise member.error
             if member.error is None and (failure.cancelled_in or answer.result is None):

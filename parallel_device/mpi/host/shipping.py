@@ -3,6 +3,7 @@
 What differs from rank to rank is the components of tensors. The pickle has a slot for each.
 """
 
+import io
 import random
 import threading
 from collections.abc import Callable, Sequence
@@ -25,6 +26,15 @@ from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.topology import Topology
 
 _GENERATORS = np.random.BitGenerator, np.random.RandomState, np.random.SeedSequence, random.Random
+_DREW = (
+    "device code drew from a random generator that it got from the host. On MPI each device gets "
+    "a fresh copy in each step, so devices and steps repeat the same numbers. Use pdev.rng(), or "
+    "make a generator in device code. In a chunk of map, seed it from a column of seeds."
+)
+_READ = (
+    "device code used a file that the host has open. On MPI each device gets a fresh copy of its "
+    "text in each step, so reads repeat and writes are lost. Open the file in device code."
+)
 
 
 class Cargo:
@@ -66,7 +76,7 @@ class Cargo:
 
     def _pickle(self) -> tuple[Packed, list[Sequence[Any]]]:
         columns: list[Sequence[Any]] = []
-        generators: list[Any] = []  # it is pickled last, when it is complete
+        watched: list[tuple[Any, str]] = []  # it is pickled last, when it is complete
 
         def reduce(value: Any) -> Any:
             kind = type(value)
@@ -80,11 +90,13 @@ class Cargo:
             if value is loguru.logger:  # not a copy with its sinks, but the worker's own
                 return getattr, (loguru, "logger")
             if issubclass(kind, _GENERATORS):
-                generators.append(value)
+                watched.append((value, _DREW))
+            elif kind is io.TextIOWrapper and value.readable():  # it arrives as a `StringIO`
+                watched.append((value, _READ))
             return memory_maps.reduce(value)
 
         try:
-            return pack((_with_slots(self._values), generators), reduce), columns
+            return pack((_with_slots(self._values), watched), reduce), columns
         except (ParallelDeviceError, MemoryError):
             raise
         except Exception as error:

@@ -35,7 +35,7 @@ class Surroundings(NamedTuple):
 class Shipment(NamedTuple):
     """Objects for one worker. Loading `body` finds that worker's own `parts` by their index."""
 
-    body: Packed  # it gives the objects, and a list of the random generators in them
+    body: Packed  # it gives the objects, and those among them whose use deserves a warning
     parts: list[Any]  # the key of an array that the worker holds, or else a phantom
     uploads: Packed | None  # by key, the arrays that it does not hold yet
 

@@ -31,11 +31,6 @@ from parallel_device.runtime.tracing.tracer import trace
 
 _KEPT_BYTES = 4096  # a smaller result goes back with the answer, since it is likely to be read
 _keys = itertools.count(-1, -1)
-_COPIED_GENERATOR = (
-    "device code drew from a random generator that it got from the host. On MPI each device has "
-    "a copy, so all draw the same numbers, and the next step draws them again. Use pdev.rng(), "
-    "or make a generator in device code. In a chunk of map, seed it from a column of seeds."
-)
 
 
 class Execution:
@@ -114,8 +109,7 @@ class Execution:
             memory_maps.flush()
         if self.member.started:  # which fails the step, and says more than a pickler would
             return pack(None)
-        if task.has_used_generators():
-            self.warnings.append(_COPIED_GENERATOR)
+        self.warnings += task.warnings()
         return self._pack_result(result)
 
     def _pack_result(self, result: Any) -> Packed:

@@ -54,8 +54,7 @@ class Delivery:
     def __init__(self, shipment: Shipment) -> None:
         self._shipment: Shipment | None = shipment  # until it is loaded
         self._objects: Any = None
-        self._generators: list[Any] = []
-        self._states = b""
+        self._watched: list[tuple[Any, bytes, str]] = []  # each with its first state and a warning
 
     def open(self, what: str) -> Any:
         """The objects, which messages call `what`."""
@@ -64,7 +63,7 @@ class Delivery:
             token = _parts.set(parts)
             try:
                 held.update(unpack(uploads) if uploads else {})
-                self._objects, self._generators = unpack(body)
+                self._objects, watched = unpack(body)
             except ImportError as error:
                 raise UnavailableError(
                     f"{what} needs a module that this worker cannot import: {error}. Install it on "
@@ -72,15 +71,17 @@ class Delivery:
                 ) from error
             finally:
                 _parts.reset(token)
-            self._shipment, self._states = None, self._current_states()
+            self._shipment = None
+            self._watched = [(each, dumps(each), warning) for each, warning in watched]
         return self._objects
 
-    def has_used_generators(self) -> bool:
-        """Whether anybody has drawn from a random generator among the objects."""
-        return self._states != self._current_states()
+    def warnings(self) -> list[str]:
+        """What to say of copies whose state has changed, as the host's own never will."""
+        return [warning for each, state, warning in self._watched if _has_changed(each, state)]
 
-    def _current_states(self) -> bytes:
-        return dumps(self._generators) if self._generators else b""
+
+def _has_changed(value: Any, state: bytes) -> bool:
+    return getattr(value, "closed", False) or dumps(value) != state
 
 
 def part(index: int) -> Any:

@@ -157,6 +157,7 @@ def _stacks(step: StepRecord) -> list[str]:
         notes.append(
             f"A thread cannot be killed, so that of {step.topology.listing(abandoned)} was left "
             "behind, and may still write to memory. Call pdev.check_cancelled() in long loops."
+            + step.stuck_advice
         )
     return notes
 

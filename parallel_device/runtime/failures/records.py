@@ -63,6 +63,7 @@ class StepRecord(Protocol):
 
     topology: Topology
     origin: stacks.Site | None  # the host's line
+    stuck_advice: str  # what its backend can do about an abandoned thread
     errors: list[tuple[Precedence, BaseException]]  # those that belong to no one device
 
     @property
