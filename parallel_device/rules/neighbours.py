@@ -38,13 +38,14 @@ class Halo(Rule):
         self, column: Sequence[Leaf], plan: tuple[int, list[int]], computation: Computation
     ) -> Sequence[Leaf]:
         axis, filled = plan
-        results = []
+        results: list[Leaf] = [None] * computation.size
         before = 0  # how many of the filled shards come before this one
-        for x in column:
+        for i, x in enumerate(column):
             after = before + bool(x.shape[axis])
-            left = self._edge(column, filled, axis, before - 1, -1)
-            right = self._edge(column, filled, axis, after, 1)
-            results.append(arrays.join([*reversed(left), x, *right], axis, computation.jobs))
+            if not computation.offers[i].is_remote:
+                left = self._edge(column, filled, axis, before - 1, -1)
+                right = self._edge(column, filled, axis, after, 1)
+                results[i] = arrays.join([*reversed(left), x, *right], axis, computation.jobs)
             before = after
         return results
 

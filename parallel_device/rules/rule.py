@@ -116,11 +116,12 @@ def perform(offers: Sequence[Offer]) -> Jobs:
             break
     else:
         if rule.giver() is None and rule.receiver() is None:
-            return _perform_on(column, offers)
+            return perform_on(column, offers)
     return compute(check(offers))
 
 
-def _perform_on(column: list[Leaf], offers: Sequence[Offer]) -> Jobs:
+def perform_on(column: list[Leaf], offers: Sequence[Offer]) -> Jobs:
+    """That short way, for offers that are known to agree. Their `leaves` are not read."""
     rule = offers[0].rule
     computation = Computation(offers, len(offers), None, [], [], False, False)
     try:

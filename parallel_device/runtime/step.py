@@ -108,9 +108,9 @@ class Step(Waits):
         """Whether it is stopped, or is cancelled and the canceller is on its way to stop it."""
         return self.stopped or (self.cancellation is not None and self.cancellation.is_cancelled)
 
-    def assign(self, tasks: Iterable[Task], first_rank: int = 0) -> None:
-        """Give each device in this process its task."""
-        self.members = [Member(self, rank, task) for rank, task in enumerate(tasks, first_rank)]
+    def assign(self, tasks: Iterable[Task]) -> None:
+        """Give each device its task."""
+        self.members = [Member(self, rank, task) for rank, task in enumerate(tasks)]
         self._unfinished = len(self.members)
 
     def use_clock(self, clock: Clock) -> None:
@@ -283,10 +283,10 @@ class Restriction(NamedTuple):
 class Member(MemberRecord):
     """A device within a step. Its own thread owns the fields, except where a comment says."""
 
-    def __init__(self, step: Step, rank: int, task: Task) -> None:
+    def __init__(self, step: Step, rank: int, task: Task | None) -> None:
         super().__init__(rank)
         self.step = step
-        self.task: Task | None = task
+        self.task = task
         self.thread_id: int | None = None
         self.result: Any = None
         self.restriction: Restriction | None = None
@@ -345,9 +345,9 @@ class Member(MemberRecord):
         if task is None:  # abandoned before it began
             return
         if setup is not None:
-            self.restriction = INITIALIZER
+            restriction, self.restriction = self.restriction, INITIALIZER
             setup()
-            self.restriction = None
+            self.restriction = restriction
         context, fn, args, kwargs = task
         observers = self.step.observers
         for observer in observers:

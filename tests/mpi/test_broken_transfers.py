@@ -125,11 +125,11 @@ def test_a_signal_to_a_worker_in_a_transfer_loses_it(device):
 
 def test_an_error_outside_a_transfer_leaves_the_job_alone():
     def step():
-        arrivals.perform, real = lambda _: 1 / 0, arrivals.perform
+        arrivals.perform_on, real = lambda _: 1 / 0, arrivals.perform_on
         try:
             pdev.all_reduce(1)
         finally:
-            arrivals.perform = real
+            arrivals.perform_on = real
 
     with MpiDevice(2) as device:
         with pytest.raises(ZeroDivisionError):

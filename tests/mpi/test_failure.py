@@ -179,3 +179,11 @@ def test_an_error_on_the_way_to_or_from_a_worker_is_placed_at_the_users_line():
         assert_placed(ImportError, Unloadable)
         assert_placed(pdev.UnavailableError, os._exit, 1)
         assert_placed(pdev.UnavailableError, int)
+
+
+def test_a_chunk_keeps_its_restriction_after_a_new_threads_initializer():
+    with MpiDevice(1, initializer=list) as device:
+        with pytest.raises(pdev.DeadlineExceededError):
+            device.execute(lambda: threading.Event().wait(), timeout=0.1)
+        with pytest.raises(pdev.FailedPreconditionError, match="cannot be called inside"):
+            device.map(lambda x: x + pdev.all_reduce(1), np.arange(1))

@@ -14,6 +14,7 @@ import pytest
 import parallel_device as pdev
 from parallel_device.mpi.host.job import Conversation
 from parallel_device.mpi.peers import links, memory, network
+from parallel_device.mpi.peers.messages import Messages
 from parallel_device.mpi.wire.channel import Channel
 from parallel_device.runtime.step import this_thread
 from tests.contract.arrays import assert_same
@@ -56,9 +57,13 @@ def hosts_messages(on_message=lambda kind: None):
         yield counts
 
 
-def the_network():
+def the_progress():
     """On a worker."""
-    return this_thread.member.step.open_matcher().progress.network
+    return this_thread.member.step.open_matcher().progress
+
+
+def the_network():
+    return the_progress().network
 
 
 @contextlib.contextmanager
@@ -166,6 +171,102 @@ def test_a_message_to_a_rank_that_has_returned_is_found_while_its_sender_goes_on
 
     with pytest.raises(pdev.MismatchError, match=r"CPU:1 returned and left a message unread"):
         device.execute(step)
+
+
+def test_a_wait_for_oneself_is_found_while_the_others_run(device):
+    with pytest.raises(pdev.DeadlockError):
+        device.execute(lambda: pdev.sleep(3600) if pdev.rank() else pdev.recv(0), timeout=20)
+
+
+def test_receipts_do_not_pile_up_at_a_rank_that_only_sends():
+    def relay():
+        value = pdev.recv(pdev.rank() - 1) if pdev.rank() else 7
+        return pdev.send(value, pdev.rank() + 1) if pdev.rank() < 2 else value
+
+    with RecycledMpiDevice(3) as device:
+        assert {device.collect(relay, timeout=20)[2] for _ in range(150)} == {7}
+
+
+@pytest.mark.parametrize("idle", ["has made no call", "has returned"])
+def test_packets_for_an_idle_rank_do_not_hold_up_those_for_others(fifo, idle):
+    """MPICH has some 64 buffers for each sender, and only a recipient that polls frees one."""
+
+    def before_its_first_call():
+        if pdev.rank() == 0:
+            return [pdev.send(1, to) for to in [1] * 300 + [2]]
+        if pdev.rank() == 1:
+            fifo.read_text()
+            return sum(pdev.recv(0) for _ in range(300))
+        return fifo.write_text(str(pdev.recv(0)))
+
+    def after_it_has_returned():
+        if pdev.rank() == 0:
+            for _ in range(300):
+                pdev.send("long enough for a receipt of its own" * 1000, 1)
+            return pdev.send(0, 1, tag="end")
+        if pdev.rank() == 1:
+            pdev.recv(0, tag="end")
+            fifo.read_text()
+            return pdev.send(len([pdev.recv(0) for _ in range(300)]), 2)
+        return pdev.recv(1)
+
+    def release(kind):
+        if idle == "has returned" and kind == "done" and counts["done"] == 1:
+            fifo.write_text("")
+
+    step = after_it_has_returned if idle == "has returned" else before_its_first_call
+    with RecycledMpiDevice(3) as device, hosts_messages(release) as counts:
+        assert 300 in device.collect(step, timeout=20)
+
+
+def test_a_look_at_the_network_takes_in_all_that_has_come(device, fifo):
+    def step():
+        pdev.barrier()
+        if pdev.rank() == 0:
+            fifo.read_text()
+            for _ in range(20):
+                pdev.send(1, 1)
+            return fifo.with_name("sent").write_text("")
+        with the_progress() as found:  # so that no other thread polls
+            before = found.received[0]
+            fifo.write_text("")
+            fifo.with_name("sent").read_text()
+            found.drain()
+            taken = found.received[0] - before
+        return taken, sum(pdev.recv(0) for _ in range(20))
+
+    os.mkfifo(fifo.with_name("sent"))
+    assert device.collect(step, timeout=20)[1] == (20, 20)
+
+
+def test_a_report_reads_unread_messages_only_while_the_device_cannot_open_them(device, fifo):
+    def step():
+        def explain(messages, rank):
+            if not held:
+                fifo.write_text("")
+            held.append(progress._lock.locked())
+
+        if pdev.rank() == 0:
+            fifo.read_text()
+            return pdev.send(1, 1)
+        held, progress = [], the_progress()
+        with mock.patch.object(Messages, "explain_unfit", explain):
+            return pdev.recv(0), held[0]
+
+    assert device.collect(step, timeout=20)[1] == (1, True)
+
+
+def test_a_started_call_writes_to_its_buffer_only_in_its_wait(device):
+    """After a failure, its transfer may go on into the next step."""
+
+    def step():
+        out = np.zeros(LARGE)
+        summing = pdev.start(pdev.all_reduce, np.ones(LARGE), out=out)
+        pdev.wait_any([summing])
+        untouched = not out.any()
+        return untouched, summing.wait() is out, out.min()
+
+    assert device.collect(step) == [(True, True, 2)] * 2
 
 
 @pytest.mark.parametrize("call", ["all_reduce", "message"])

@@ -63,9 +63,8 @@ class Reenactment(Waits):
         senders: defaultdict[int, set[int]] = defaultdict(set)  # by recipient, of packets in flight
         for sender, report in self._reports.items():
             for to, count in report.packets_sent.items():
-                if to in self._waiting and count > self._waiting[to].packets_received.get(
-                    sender, 0
-                ):
+                recipient = self._waiting.get(to)
+                if recipient is not None and count > recipient.packets_received.get(sender, 0):
                     senders[to].add(sender)
         waits = []
         for rank, report in self._waiting.items():
@@ -96,7 +95,8 @@ class Reenactment(Waits):
         posted: list[Operation[Any]] = []
         for call, fingerprint, number, rule, label in report.collectives:
             if fingerprint not in self._groups:
-                self._groups[fingerprint] = Group(list(report.groups[fingerprint]))
+                ranks, context = report.groups[fingerprint]
+                self._groups[fingerprint] = Group(list(ranks), context)
             if number < self._agreed[fingerprint]:
                 posted.append(Operation(call))
                 posted[-1].done = True  # or it soon will be

@@ -44,6 +44,9 @@ class Proxy:
                 remote.stop(worker)
             try:
                 answer = self._serve(worker)
+            except BaseException:
+                remote.stop(worker)  # the step stops only once the callback is gone
+                raise
             finally:
                 step.remove_on_stop(token)
         if (tracer := tracer_of(step)) is not None and not member.abandoned:
@@ -122,7 +125,8 @@ class Proxy:
 
     def _adopt(self, result: Packed, has_handles: bool) -> Any:
         value = unpack(result)
-        for leaf in trees.flatten(value)[0] if has_handles else ():
-            if type(leaf) is Handle:
-                leaf.job = self._remote.job
+        if has_handles:
+            for leaf in trees.flatten(value)[0]:
+                if type(leaf) is Handle:
+                    leaf.job = self._remote.job
         return value

@@ -34,8 +34,9 @@ class RemoteStep:
 
     def note_waiting(self, worker: Conversation, report: Report) -> None:
         """Take in the report of a rank that gets nowhere, and stop the step if it never will."""
+        self._workers[worker.rank] = worker
         with self._lock:
-            self._workers[worker.rank], self._waiting[worker.rank] = worker, report
+            self._waiting[worker.rank] = report
         self._examine_in_turn()
 
     def note_return(self, rank: int, report: Report) -> None:
@@ -99,13 +100,18 @@ class RemoteStep:
         step = self._step
         if unread := deadlocks.unread_error(step.topology, waiting, returned):
             step.stop(unread)
-        elif waiting and (returned or len(waiting) == step.topology.size):
+        elif waiting and (
+            returned
+            or len(waiting) == step.topology.size
+            or any(map(Report.waits_for_itself, waiting.values()))
+        ):
             reenacted = deadlocks.Reenactment(step, waiting, returned)
             if verdicts := reenacted.verdicts():
                 with self._lock:
                     self._verdicts = verdicts
                 step.stop(next(iter(verdicts.values()))())  # in case no device gets to raise it
-            for rank in () if verdicts else waiting:
-                if limits := reenacted.limits(rank):
-                    self._workers[rank].post("doom", limits)
+            else:
+                for rank in waiting:
+                    if limits := reenacted.limits(rank):
+                        self._workers[rank].post("doom", limits)
             reenacted.close()

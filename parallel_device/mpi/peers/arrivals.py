@@ -13,7 +13,7 @@ from parallel_device.mpi.peers.network import Transfer
 from parallel_device.rules import trees
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.mesh import Group
-from parallel_device.rules.rule import QUIET, Offer, check, perform
+from parallel_device.rules.rule import QUIET, Offer, check, perform, perform_on
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.failures import diagnosis
 from parallel_device.runtime.failures.records import CallRecord
@@ -52,8 +52,10 @@ class Arrival(Operation[Any]):
         """Move the large arrays."""
         offer, agreement = self.offer, self.agreement
         assert offer is not None and agreement is not None
-        # In a tree, writing one leaf's buffer early could spoil another's input.
-        out = offer.out[0] if offer.out is not None and agreement.is_bare else None
+        # In a tree, writing one leaf's buffer early could spoil another's input. And a started
+        # call's transfer may outlast a failed step, and with it the loan of the buffer.
+        is_direct = agreement.is_bare and not self.call.started
+        out = offer.out[0] if offer.out is not None and is_direct else None
         for index, move in agreement.moves.items():
             x = offer.leaves[index] if index < len(offer.leaves) else None  # or the root gives it
             self._moved[index] = yield from move(x, out)
@@ -107,20 +109,29 @@ class Arrival(Operation[Any]):
         if moved and agreement.is_bare and not agreement.has_own and type(moved[0]) is not list:
             self.result = _into(offer.out, 0, moved[0])  # planning it has checked all there is
             return
+        position = self.group.positions[self.call.rank]
+        if agreement.is_simple and offer.out is None:
+            offers = [Offer(offer.rule, None, [], None, is_remote=True)] * self.group.size
+            offers[position] = offer
+            for job in perform_on(agreement.column(self.values), offers):
+                job()
+            self.result = offer.result
+            return
         offers = agreement.offers(self.values)
         for index, column in moved.items():
             if type(column) is list:  # replicas that differ
                 for each, leaf in zip(offers, column, strict=True):
                     each.leaves[index] = leaf
-        position = self.group.positions[self.call.rank]
         offer.leaves, offers[position] = offers[position].leaves.copy(), offer
         for job in perform(offers):
             job()
         self.result, offer.result, offer.leaves = offer.result, None, []
-        if moved:
-            results, structure = trees.flatten(self.result)
-            for index in moved if results else ():
-                results[index] = _into(offer.out, index, moved[index])
+        if not moved:
+            return
+        results, structure = trees.flatten(self.result)
+        if results:  # some rules give only the root any, or nobody
+            for index, result in moved.items():
+                results[index] = _into(offer.out, index, result)
             self.result = trees.unflatten(structure, results)
 
 

@@ -14,13 +14,13 @@ from device_thread.errors import Cancelled
 from parallel_device.mpi.peers import leaves
 from parallel_device.mpi.peers.arrivals import Arrival
 from parallel_device.mpi.peers.headers import Agreement, Header
-from parallel_device.mpi.peers.network import Network, Transfer
+from parallel_device.mpi.peers.network import ROUND, Network, Transfer
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.rule import Offer
 from parallel_device.runtime.failures.records import CallRecord
+from parallel_device.runtime.failures.stacks import Site
 from parallel_device.runtime.waits import Waits
 
-ROUND = 0  # the kind of packet
 _REMEMBERED = 256  # headers, and agreements, of one group
 
 
@@ -30,8 +30,9 @@ class Series:
     def __init__(self, group: Group, tag: int) -> None:
         self.group = group
         self.tag = tag
-        self.headers: dict[object, tuple[Header, object]] = {}  # the device's own, by call site
-        # The rest belongs to whoever has the network.
+        # The device's own. Each key has the id of a site's code, which the entry keeps alive.
+        self.headers: dict[object, tuple[Header, Site]] = {}
+        # The rest belongs to whoever has the network. `agreed` is also read without it.
         self.posted = self.agreed = 0
         self.open: dict[int, Arrival] = {}  # by count, those not yet agreed
         self.moving: deque[Arrival] = deque()
@@ -45,7 +46,7 @@ class Collectives:
         self._step = step
         self._network = network
         self.series: dict[int, Series] = {}  # by the group's fingerprint; the device adds to it
-        self.open_count = 0
+        self.open_count = 0  # also read without the network
         # By group, count and round: what has come before its time.
         self._early: dict[tuple[int, int, int], tuple[list[bytes], list[bytes]]] = {}
 
@@ -65,8 +66,10 @@ class Collectives:
             header = Header.of(offer, forms, site, series.tag)
         else:
             key = id(site[0]), site[1], offer.label, forms  # a code object is slow to hash
-            header, _ = series.headers.get(key, (None, None))  # type: ignore[assignment]
-            if header is None or (header.rule is not rule and header.rule != rule):
+            known = series.headers.get(key)
+            if known is not None and (known[0].rule is rule or known[0].rule == rule):
+                header = known[0]
+            else:
                 header = Header.of(offer, forms, site, series.tag)
                 _remember(series.headers, key, (header, site))
         return Arrival(call, self._step.topology, group, offer, header, pickle.dumps(values, 5))
@@ -97,9 +100,9 @@ class Collectives:
             yield from series.open.items()
 
     def withdraw(self, agreed: Mapping[int, int]) -> None:
-        """Cancel the device's operations, but for those that any member has seen all agree on.
+        """Cancel the device's operations, but for those that a failed member has seen `agreed`.
 
-        The rank still plays its part in them, since another member may be about to see that.
+        The rank still plays its part in all of them, since any member may yet see them agreed.
         """
         for count, arrival in self.unagreed():
             if count >= agreed.get(arrival.group.fingerprint, 0):

@@ -1,5 +1,6 @@
 """What the members of a collective tell each other, and what each of them makes of it."""
 
+import contextlib
 import itertools
 import pickle
 from collections.abc import Sequence
@@ -10,12 +11,13 @@ import numpy as np
 
 from device_thread.errors import InvalidArgumentError
 from parallel_device.mpi.peers import leaves, transfers
-from parallel_device.mpi.peers.leaves import ARRAY, LARGE, Form
+from parallel_device.mpi.peers.leaves import ARRAY, LARGE, SCALAR, Form
 from parallel_device.mpi.peers.links import Link
 from parallel_device.mpi.peers.network import Network
 from parallel_device.mpi.peers.pieces import Piece, Source
 from parallel_device.mpi.wire import packing, portable
 from parallel_device.rules.agreement import DisagreementError
+from parallel_device.rules.leaves import Leaf
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.rule import Offer, Rule
 from parallel_device.rules.trees import Structure
@@ -56,25 +58,29 @@ class Agreement:
 
     def __init__(self, network: Network, group: Group, headers: list[Header]) -> None:
         self.headers = headers
-        self._position = group.positions[network.rank]
         distinct = set(headers)
         self.is_uniform = len(distinct) == 1
         self.has_own = any(header.own is not None for header in distinct)
         self.is_bare = all(header.tree is None for header in self._givers())
+        # Then every member gives one leaf of one kind, which rides along, and gets one.
+        self.is_simple = self.is_uniform and self.is_bare and _is_simple(headers[0])
         self._large = {i for h in distinct for i, form in enumerate(h.forms) if form[0] == LARGE}
         self.moves: dict[int, transfers.Move] = {}  # by the index of the leaf
-        if self._large:
+        if self._large and all(_is_array(h, i) for h in self._givers() for i in self._large):
             link = Link(network, group, [header.tag for header in headers])
-            try:
-                self.moves = {i: transfers.plan(link, self._column(i)) for i in sorted(self._large)}
-            except (DisagreementError, InvalidArgumentError):
-                return  # nothing moves
+            with contextlib.suppress(DisagreementError, InvalidArgumentError):  # nothing moves
+                self.moves = {i: transfers.plan(link, self._pieces(i)) for i in sorted(self._large)}
 
     def offers(self, values: Sequence[bytes]) -> list[Offer]:
         """The members' offers, from the values that rode along. Pieces stand for large arrays."""
         if self.is_uniform and not self._large and values.count(values[0]) == len(values):
             return [self.offer(0, values[0])] * len(values)  # so a barrier is quick in any group
         return list(map(self.offer, itertools.count(), values))
+
+    def column(self, values: Sequence[bytes]) -> list[Leaf]:
+        """The members' leaves, if it `is_simple`."""
+        forms = self.headers[0].forms
+        return [leaves.decode(forms, pickle.loads(each))[0] for each in values]
 
     def offer(self, position: int, values: bytes) -> Offer:
         """One of `offers`."""
@@ -89,18 +95,18 @@ class Agreement:
         giver = self.headers[0].rule.giver()
         return self.headers if giver is None else [self.headers[giver]]
 
-    def _column(self, index: int) -> list[Offer]:
+    def _pieces(self, index: int) -> list[Offer]:
         """The offers as they would be with one leaf alone."""
-        if not all(_is_array(header, index) for header in self._givers()):
-            raise InvalidArgumentError
         offers = []
         for position, header in enumerate(self.headers):
             given = [_piece(header, index, position)] if _is_array(header, index) else []
-            is_remote = position != self._position
-            offers.append(
-                Offer(header.rule, header.label, given, None, header.own, is_remote=is_remote)
-            )
+            offers.append(Offer(header.rule, header.label, given, None, header.own))
         return offers
+
+
+def _is_simple(header: Header) -> bool:
+    is_for_all = header.rule.giver() is None and header.rule.receiver() is None
+    return is_for_all and header.own is None and header.forms[0][0] in (SCALAR, ARRAY)
 
 
 def _is_array(header: Header, index: int) -> bool:

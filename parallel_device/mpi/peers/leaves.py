@@ -16,9 +16,9 @@ RIDES_BYTES = 64 << 10
 SCALAR, NUMBER, ARRAY, LARGE, PICKLED = range(5)
 """How a leaf travels. A `LARGE` array follows by itself, and `NUMBER` is a NumPy scalar."""
 Form: TypeAlias = tuple[int, Any, tuple[int, ...]]
-"""How it travels, its dtype or a character for that, and its shape."""
+"""How it travels, its dtype or a name for that, and its shape."""
 
-_SCALAR: Form = SCALAR, None, ()
+_SCALARS: dict[type, Form] = {kind: (SCALAR, kind.__name__, ()) for kind in SCALARS}
 _PICKLED: Form = PICKLED, None, ()
 _LAST_NUMBER = np.dtype(np.clongdouble).num
 
@@ -30,7 +30,7 @@ def encode(leaves: Sequence[Leaf], most: float) -> tuple[tuple[Form, ...], list[
         kind = type(leaf)
         value = leaf
         if kind in SCALARS:
-            form = _SCALAR
+            form = _SCALARS[kind]
         elif kind is ndarray and leaf.itemsize and not leaf.dtype.hasobject:
             if leaf.nbytes > most and leaf.ndim:
                 form, value = (LARGE, _spelled(leaf.dtype), leaf.shape), None

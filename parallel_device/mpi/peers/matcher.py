@@ -6,8 +6,9 @@ from typing import Any
 
 from device_thread.errors import Cancelled, MismatchError
 from parallel_device.mpi.peers import messages
-from parallel_device.mpi.peers.collectives import ROUND, Collectives
+from parallel_device.mpi.peers.collectives import Collectives
 from parallel_device.mpi.peers.messages import Messages
+from parallel_device.mpi.peers.network import ROUND
 from parallel_device.mpi.peers.progress import Progress
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.rule import Offer
@@ -53,13 +54,13 @@ class PeerMatcher(Matcher):
     def send(self, message: Message) -> Operation[None]:
         if not self.has_begun:
             self._begin(message.call)
-        prepared = None if message.to == message.source else self.messages.prepare(message)
+        contents = None if message.to == message.source else messages.sealed(message)
         with self.progress as network:
             if self._step.stopped:
                 raise Cancelled
-            if prepared is None:
+            if contents is None:
                 return self.messages.send(message)
-            send = self.messages.post(message, prepared)
+            send = self.messages.post(message, contents)
         if network.has_requests():
             self.progress.carry_on()
         return send

@@ -1,7 +1,7 @@
 """Messages from rank to rank. Each rank has its own inbox, and its own buffer as a sender.
 
-A message's packet goes at once. Its large arrays wait until a receive has matched it. The
-recipient then sends a receipt, which frees the sender's buffer.
+A message's packet goes at once. Its large arrays wait until a receive has matched it. A
+receipt from the recipient frees the sender's buffer. Those of small messages are saved up.
 """
 
 import pickle
@@ -12,9 +12,10 @@ import numpy as np
 
 from parallel_device.mpi.peers import leaves
 from parallel_device.mpi.peers.leaves import LARGE, Form
-from parallel_device.mpi.peers.network import Network, Transfer
+from parallel_device.mpi.peers.network import MESSAGE, RECEIPTS, Network, Transfer
 from parallel_device.mpi.wire import packing, portable
 from parallel_device.rules import trees
+from parallel_device.rules.leaves import Array
 from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.matching.mailboxes import Mailboxes, Receive, Send
 from parallel_device.runtime.matching.messages import Message
@@ -22,9 +23,17 @@ from parallel_device.runtime.matching.transport import SHARED_MEMORY
 from parallel_device.runtime.operation import Operation
 from parallel_device.runtime.waits import Waits
 
-MESSAGE, RECEIPTS = 1, 2  # kinds of packet
 _RECEIPTS_AT_ONCE = 64  # for small messages, which would otherwise each cost a second packet
 _RIDES_BYTES = leaves.RIDES_BYTES // 2
+
+
+class Contents(NamedTuple):
+    """A message's value, ready to travel."""
+
+    tree: bytes | None
+    forms: tuple[Form, ...]
+    values: list[Any]
+    large: list[Array]  # the leaves that do not ride in the packet
 
 
 class Letter(NamedTuple):
@@ -39,28 +48,24 @@ class Letter(NamedTuple):
 
 
 class Messages(Mailboxes):
-    """One rank's messages in one step. All but `prepare` is for whoever has the network."""
+    """One rank's messages in one step. Whoever has the network changes the fields below.
+
+    The inbox and the buffer are under the lock too, so that a receive can be withdrawn without it.
+    """
 
     def __init__(self, step: Waits, network: Network) -> None:
         super().__init__(step, SHARED_MEMORY)
         self._network = network
-        self.unconfirmed: dict[int, Message] = {}  # by number; each has its parcel for a value
+        self.unconfirmed: dict[int, Message] = {}  # by number; under the lock as well
+        self._parcels: dict[int, int] = {}  # the tags of those that have one
         self.sent: defaultdict[int, int] = defaultdict(int)  # how many, by rank
         self.read: defaultdict[int, int] = defaultdict(int)
         self.last_sends: dict[int, CallRecord] = {}
         self._receipts: defaultdict[int, list[int]] = defaultdict(list)  # owed, by sender
 
-    def prepare(self, message: Message) -> tuple[Any, ...]:
-        """On the device's thread, take the value out of a message, in the form that travels."""
-        given, structure = trees.flatten(message.value)
-        forms, values = leaves.encode(given, _RIDES_BYTES)
-        large = [leaf for leaf, value in zip(given, values, strict=True) if value is None]
-        message.value = None
-        return None if structure is None else packing.dumps(structure), forms, values, large
-
-    def post(self, message: Message, prepared: tuple[Any, ...]) -> Operation[None]:
+    def post(self, message: Message, contents: Contents) -> Operation[None]:
         """Send a message to another rank. The send is done once it fits the buffer, or is read."""
-        tree, forms, values, large = prepared
+        tree, forms, values, large = contents
         network, call, to = self._network, message.call, message.to
         send = Send(call, self)
         with self._lock:
@@ -70,8 +75,8 @@ class Messages(Mailboxes):
         self.sent[to] += 1
         self.last_sends[to] = call
         if large:
-            message.value = network.offer_parcel(to, large)
-        letter = number, tree, forms, values, message.value, portable.outline(call)
+            self._parcels[number] = network.offer_parcel(to, large)
+        letter = number, tree, forms, values, self._parcels.get(number), portable.outline(call)
         network.send(to, (MESSAGE, message.context, message.tag, message.nbytes, letter))
         if send.done and self._step.observers:
             self._step.complete([send])
@@ -109,9 +114,10 @@ class Messages(Mailboxes):
         with self._lock:
             read = [self.unconfirmed.pop(number) for number in numbers]
             done = [send for message in read for send in self._make_room(message)]
-        for message in read:
-            if message.value in self._network.parcels:
-                self._network.release_parcel(message.value)
+        for number in numbers:
+            tag = self._parcels.pop(number, None)
+            if tag is not None and tag in self._network.parcels:  # settling releases them too
+                self._network.release_parcel(tag)
         self._step.complete(done)
 
     def _make_room(self, message: Message) -> list[Send]:
@@ -147,11 +153,21 @@ class Messages(Mailboxes):
         self._step.complete([receive])
 
     def _unread(self, rank: int) -> list[Message]:
+        # Only the device or a thread with the network may ask, or one could be opened meanwhile.
         unread = super()._unread(rank)
         for message in unread:
             if message.call is _UNREAD:
                 message.call = portable.from_outline(message.source, message.value.call)
         return unread
+
+
+def sealed(message: Message) -> Contents:
+    """On the device's thread, take the value out of a message that it sends."""
+    given, structure = trees.flatten(message.value)
+    message.value = None
+    forms, values = leaves.encode(given, _RIDES_BYTES)
+    large = [leaf for leaf, form in zip(given, forms, strict=True) if form[0] == LARGE]
+    return Contents(None if structure is None else packing.dumps(structure), forms, values, large)
 
 
 def opened(message: Message) -> Message:
@@ -163,4 +179,4 @@ def opened(message: Message) -> Message:
     return message
 
 
-_UNREAD = CallRecord(-1, "send", None)  # the real call is put together only for an error
+_UNREAD = CallRecord(-1, "send", None)  # the real call is put together only to explain a wait

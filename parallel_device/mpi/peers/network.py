@@ -1,4 +1,4 @@
-"""Packets and transfers between ranks. No MPI call here blocks, so every wait can be ended."""
+"""Packets and transfers between ranks. In a step no MPI call blocks, so any wait can be ended."""
 
 import itertools
 import pickle
@@ -16,6 +16,9 @@ from parallel_device.rules.rule import QUIET
 T = TypeVar("T")
 Transfer: TypeAlias = Generator[list[Any], None, T]
 """It yields MPI requests, and goes on when they are complete."""
+
+ROUND, MESSAGE, RECEIPTS = range(3)
+"""The kinds of packet, with one of which each begins."""
 
 BLOCK_BYTES = 16 << 20  # in one MPI message, whose count may be a C int
 _MOST_COMMUNICATORS = 64  # MPICH has room for about 2,000, of which device code may want some
@@ -37,6 +40,7 @@ class Listener(Protocol):
 class Network:
     """One rank's end. Its owner lets in one thread at a time, which guards every field.
 
+    Any thread may look at `events` and `transfers` for a hint, and `memory` guards itself.
     A packet is a small tuple that belongs to one step. Between two ranks, they keep their order.
     """
 
@@ -51,9 +55,7 @@ class Network:
         self._sending: deque[Any] = deque()  # the requests of packets that have yet to leave
         self._held_up: dict[int, deque[Any]] = {}  # by sender: a slow packet and those behind it
         self.transfers: dict[Transfer[None], list[Any]] = {}  # each with the requests it waits for
-        self.parcels: dict[
-            int, list[Any]
-        ] = {}  # by tag, the sends of messages that nobody has read
+        self.parcels: dict[int, list[Any]] = {}  # by tag, the sends of unread messages
         tags: int = world.Get_attr(mpi.TAG_UB)
         self._parcel_tags = (number % tags for number in itertools.count())
         self.memory = Memory()
@@ -97,6 +99,7 @@ class Network:
         early, self._early = self._early, []
         for packet in early:
             self._hand_over(packet)
+        self.drain()  # or receipts would pile up at a rank that only sends
 
     def send(self, to: int, content: tuple[Any, ...]) -> None:
         """Send a packet of plain data."""
@@ -147,6 +150,14 @@ class Network:
             for transfer, requests in list(self.transfers.items()):
                 if self.mpi.Request.Testall(requests):
                     self.run(transfer)
+        return self.events != before
+
+    def drain(self) -> bool:
+        """Poll until nothing more comes, and return whether anything has happened."""
+        before = self.events
+        # A probe that finds nothing is what makes MPI fetch the next packet.
+        while self.poll() or self.poll():
+            pass
         return self.events != before
 
     # Any thread may ask these two, and the answer may be out of date.

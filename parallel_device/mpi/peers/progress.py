@@ -1,6 +1,8 @@
 """Who polls the network, and how often. MPI moves data only while somebody is calling it.
 
 A device that waits polls for itself. While it computes, a thread in the background takes over.
+That thread also takes in, now and then, packets that nobody waits for. They fill buffers of their
+sender's MPI, and some 64 of them would hold up all that it sends to other ranks.
 """
 
 import os
@@ -22,7 +24,8 @@ from parallel_device.runtime.operation import Operation
 _LINGER_POLLS = 200  # about 100 µs
 _SPIN_SECONDS = 0.005  # for so long after the last sign of life, a device polls without a pause
 _PAUSE_SHARE = 1 / 16  # of the time since then, which bounds what pausing can add to a wait
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.02
+_IDLE_PAUSE = 0.25
 _LONGEST_PAUSE_IN_TRANSFER = 0.0005  # or socket buffers would run empty
 _WORKING_SECONDS = 0.00005  # MPI tells of no progress within a transfer, but it takes time
 
@@ -39,7 +42,8 @@ class Progress(Clock):
         self._on_break = on_break
         self._is_crowded = _is_crowded(mpi)
         self._lock = threading.Lock()  # guards the network and its listener; a step's comes after
-        self._is_attended = False  # a device is polling; it calls `carry_on` when it stops
+        # A device is polling. It alone writes this, and calls `carry_on` when it has cleared it.
+        self._is_attended = False
         self._needed = Gate()  # for the background thread
         spawn(self._poll_in_background)
 
@@ -57,12 +61,12 @@ class Progress(Clock):
         if error is not None and kind is not Cancelled:
             self._on_break(error)
 
-    def catch_up(self) -> None:
-        """Deal with all that has arrived."""
+    def catch_up(self) -> bool:
+        """Deal with all that has arrived, and return whether there was anything."""
         with self as network:
-            while network.poll():
-                pass
+            had_news = network.drain()
         self.carry_on()
+        return had_news
 
     def linger(self, operation: Operation[Any]) -> None:
         """With the network, poll a little for a blocking call. Most then need no `park`."""
@@ -90,7 +94,7 @@ class Progress(Clock):
         return True
 
     def split(self, mesh: Mesh) -> None:
-        """As `Network.split`, while no step is running."""
+        """As `Network.split`, while no step is running. Tests give one job mesh after mesh."""
         self._wait_until_settled()
         with self as network:
             network.split(mesh)
@@ -119,8 +123,11 @@ class Progress(Clock):
             os.sched_yield()  # the host, or another rank, may need this very core
 
     def _poll_in_background(self) -> None:
+        had_news = False
         while True:
-            self._needed.park()
+            if not self._needed.wait(_LONGEST_PAUSE if had_news else _IDLE_PAUSE):
+                had_news = self.catch_up()
+                continue
             active = time.monotonic()
             while not self._is_attended and self.network.needs_polling():
                 pause, active = self._poll(active, 0)

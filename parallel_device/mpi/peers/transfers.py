@@ -32,6 +32,9 @@ def plan(link: Link, offers: Sequence[Offer]) -> Move:
         return _Reduction(link, rule, checked, computation.weights, first).run
     if isinstance(rule, assertions.AssertReplicated):
         return partial(_compare, link.for_buffers_of(first.nbytes * link.size))
+    if isinstance(rule, movements.AllToAll):  # its plan says what to send, and more quickly
+        for position in link.others():
+            offers[position].is_remote = True
     compute(computation)
     result = offers[link.position].result
     if type(rule) is movements.Broadcast:

@@ -48,5 +48,12 @@ class Report:
     messages_read: dict[int, int] = field(default_factory=dict)
     agreed: dict[int, int] = field(default_factory=dict)
     collectives: list[OpenCollective] = field(default_factory=list)
-    groups: dict[int, tuple[int, ...]] = field(default_factory=dict)  # theirs, but for everyone's
+    # The ranks and the context of their groups, but for the one of everyone.
+    groups: dict[int, tuple[tuple[int, ...], int]] = field(default_factory=dict)
     blocked: Blocked | None = None
+
+    def waits_for_itself(self) -> bool:
+        """Whether it is blocked on messages that no other rank could send or read."""
+        return self.blocked is not None and all(
+            isinstance(each, OpenMessage) and not each.awaited for each in self.blocked.operations
+        )

@@ -48,15 +48,12 @@ class Execution:
         self.number = number
         self.history = request.history
         self._host_has_stopped = False  # only ever set, by the reader
-        self.warnings: list[str] = []
+        self.warnings: list[str] = []  # the reader's until `run`, and then the device's
         self._say = partial(_say, channel, number)
         follow = partial(watch.follow, tell=partial(self._say, "waiting"))
         step = self.step = RankStep(config, self.history.current, progress, follow)
-        step.id, step.origin, step.keeps_results = (
-            request.step_id,
-            request.origin,
-            request.keeps_result,
-        )
+        step.id, step.origin = request.step_id, request.origin
+        step.keeps_results = request.keeps_result
         [self.member] = step.members
         self.member.restriction = request.restriction
         self._recorders = [Recorder()] if request.traced else []

@@ -1,6 +1,5 @@
 """A step as one rank has it: one member, whose siblings are elsewhere."""
 
-import contextvars
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,9 +10,10 @@ from parallel_device.mpi.peers.progress import Progress
 from parallel_device.mpi.wire.portable import RemoteCall
 from parallel_device.mpi.wire.reports import Blocked, OpenCollective, OpenMessage, Report, Verdict
 from parallel_device.runtime.clock import Wait
+from parallel_device.runtime.matching.mailboxes import Receive
 from parallel_device.runtime.matching.matcher import Matcher
 from parallel_device.runtime.operation import Operation
-from parallel_device.runtime.step import Restriction, Step, StepConfig
+from parallel_device.runtime.step import Member, Restriction, Step, StepConfig
 
 
 class RankStep(Step):
@@ -32,7 +32,7 @@ class RankStep(Step):
         self._on_first_call = on_first_call
         self.peers: PeerMatcher | None = None  # the same as `matcher`; the device sets it
         self._agreed_elsewhere: Mapping[int, int] = {}  # set before the host's stop
-        self.assign([(contextvars.Context(), int, (), {})], progress.network.rank)
+        self.members, self._unfinished = [Member(self, progress.network.rank, None)], 1
 
     def open_matcher(self) -> Matcher:
         if self.peers is None:
@@ -97,6 +97,7 @@ class RankStep(Step):
             report = Report(dict(network.sent), dict(network.received))
             report.messages_read, report.agreed = dict(messages.read), self.agreed()
             unagreed, wait = list(peers.collectives.unagreed()), self.blocked_in
+            awaited = _describe(wait, [arrival for _, arrival in unagreed]) if wait else []
         self._progress.carry_on()
         report.messages_sent = {to: (count, RemoteCall(call)) for to, count, call in sends}
         for count, arrival in unagreed:
@@ -106,27 +107,30 @@ class RankStep(Step):
                 OpenCollective(call, group.fingerprint, count, header.rule, header.label)
             )
             if group is not self.topology.mesh.everyone:
-                report.groups[group.fingerprint] = group.ranks
+                report.groups[group.fingerprint] = group.ranks, group.context
         if wait is not None:
-            indices = {arrival: index for index, (_, arrival) in enumerate(unagreed)}
-            report.blocked = self._describe(wait, indices)
+            # If the device has woken since, the counts will show the host that this is of no use.
+            report.blocked = Blocked(RemoteCall(wait.call), awaited, self._earlier_error())
         return report
 
-    def _describe(self, wait: Wait, indices: Mapping[Any, int]) -> Blocked:
-        # If the device has woken since, this is of no use, and the counts will show the host that.
-        operations: list[int | OpenMessage] = []
-        for each in list(wait.operations):
-            if each in indices:
-                operations.append(indices[each])
-            else:
-                remedy = None if operations else each.remedy()  # the first is enough
-                awaited = list(each.awaited())
-                operations.append(
-                    OpenMessage(RemoteCall(each.call), awaited, each.can_cancel, remedy)
-                )
+    def _earlier_error(self) -> Verdict | None:
         started = [each for member in self.members for each in list(member.started or ())]
         errors = (each.disagreement() for each in started if each.done and type(each) is Arrival)
-        return Blocked(RemoteCall(wait.call), operations, next(filter(None, errors), None))
+        return next(filter(None, errors), None)
 
     def _end_hopeless_waits(self) -> None:
         """That is the host's to do."""
+
+
+def _describe(wait: Wait, unagreed: list[Arrival]) -> list[int | OpenMessage]:
+    """The operations of a wait, as in `Blocked`. The caller has the network."""
+    indices: dict[Operation[Any], int] = {each: index for index, each in enumerate(unagreed)}
+    operations: list[int | OpenMessage] = []
+    for each in list(wait.operations):
+        if each in indices:
+            operations.append(indices[each])
+        else:
+            remedy = None if operations else each.remedy()  # the first is enough
+            call, awaited = RemoteCall(each.call), list(each.awaited())
+            operations.append(OpenMessage(call, awaited, isinstance(each, Receive), remedy))
+    return operations

@@ -30,7 +30,10 @@ from parallel_device.runtime.step import StepConfig
 
 
 class Worker:
-    """Each `_on_` method handles one message from the host. The fields are the main thread's."""
+    """Each `_on_` method handles one message from the host, on the main thread.
+
+    The fields are that thread's, except where a comment says.
+    """
 
     def __init__(self, channel: Channel, mpi: Any) -> None:
         self._channel = channel
@@ -75,7 +78,7 @@ class Worker:
         if keep_alive < math.inf:
             _give_up_on_silence(self._channel.socket, keep_alive)
             spawn(self._show_signs_of_life, keep_alive / 4)
-        self._failures = 0
+        self._failures = 0  # tests set one job up again and again
         self.progress.split(topology.mesh)
 
     def _on_run(self, number: int, request: RunRequest) -> None:
@@ -108,8 +111,9 @@ class Worker:
             self.progress.carry_on()
         if history.current > self._serial:
             (serial, assigned), self._pending = self._pending, (0, {})
-            for cell, value in assigned.items() if serial == history.committed else ():
-                cell.values[self._rank] = value
+            if serial == history.committed:
+                for cell, value in assigned.items():
+                    cell.values[self._rank] = value
             self._serial, self._task = history.current, None
 
     def _abandon(self, serial: int) -> None:
