@@ -9,6 +9,7 @@ import parallel_device as pdev
 
 # A poll for a message never sees that its sender has returned, so after so many a device blocks.
 POLLS = 20
+SUBGROUP = "a subgroup"
 
 
 class Operation(NamedTuple):
@@ -134,7 +135,7 @@ OPERATIONS = {
     "started collectives": Operation(
         overlap_collectives, lambda xs, rank: np.concatenate([xs[rank - 1], xs.sum(0), xs.ravel()])
     ),
-    "a subgroup": Operation(
+    SUBGROUP: Operation(
         lambda x: pdev.all_gather(x, over=alike(pdev.rank(), pdev.size())),
         lambda xs, rank: xs[rank % 2 :: 2].ravel(),
     ),

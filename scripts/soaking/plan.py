@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 import parallel_device as pdev
-from soaking.operations import OPERATIONS
+from soaking.operations import OPERATIONS, SUBGROUP, alike
 
 SMALL, LARGE = 24, 24 * 3000  # elements; any of our device counts divides them
 LARGE_CHANCE = 0.005
@@ -64,6 +64,13 @@ class Plan:
         self.victim = random.randrange(size)
         # It may fail after the last operation, but to return there would be no fault.
         self.moment = random.randrange(len(self.names) + (self.fault != "returns early"))
+        is_alone = len(alike(self.victim, size)) == 1
+        if (
+            self.fault == "returns early"
+            and is_alone
+            and {*self.names[self.moment :]} == {SUBGROUP}
+        ):
+            self.fault = None  # nobody would miss it
         self.delay = random.random() * self.longest_delay
         self.manager = pdev.CancellationManager()
         self.over = threading.Event() if self.fault == "stalls" else None

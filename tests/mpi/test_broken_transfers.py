@@ -125,7 +125,7 @@ def test_a_signal_to_a_worker_in_a_transfer_loses_it(device):
 
 def test_an_error_outside_a_transfer_leaves_the_job_alone():
     def step():
-        arrivals.perform_on, real = lambda _: 1 / 0, arrivals.perform_on
+        arrivals.perform_on, real = lambda *_: 1 / 0, arrivals.perform_on
         try:
             pdev.all_reduce(1)
         finally:
