@@ -93,7 +93,7 @@ def overlap(device):
     megabits = round(8e-6 * sum(layer.nbytes for layer in layers) / computing)
     shape(megabits)
     what = f"`overlap.py` at {megabits} Mbit/s"
-    return versus(what, race(calls), "blocking", (">=", 1 / 0.75))
+    return versus(what, race(calls, 21), "blocking", (">=", 1 / 0.75))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ _LINGER_POLLS = 200  # about 100 µs
 _SPIN_SECONDS = 0.005  # for so long after the last sign of life, a device polls without a pause
 _PAUSE_SHARE = 1 / 16  # of the time since then, which bounds what pausing can add to a wait
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.02
+_SHORTEST_PAUSE_IN_BACKGROUND = 0.001  # each poll there takes the core from device code
 _IDLE_PAUSE = 0.25
 _LONGEST_PAUSE_IN_TRANSFER = 0.0005  # or socket buffers would run empty
 _WORKING_SECONDS = 0.00005  # MPI tells of no progress within a transfer, but it takes time
@@ -131,6 +132,8 @@ class Progress(Clock):
             active = time.monotonic()
             while not self._is_attended and self.network.needs_polling():
                 pause, active = self._poll(active, 0)
+                if pause:
+                    pause = max(pause, _SHORTEST_PAUSE_IN_BACKGROUND)
                 if self._needed.wait(pause):
                     active = time.monotonic()
 
