@@ -25,7 +25,8 @@ _LINGER_POLLS = 200  # about 100 µs
 _SPIN_SECONDS = 0.005  # for so long after the last sign of life, a device polls without a pause
 _PAUSE_SHARE = 1 / 16  # of the time since then, which bounds what pausing can add to a wait
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.02
-_SHORTEST_PAUSE_IN_BACKGROUND = 0.001  # each poll there takes the core from device code
+# Also during a transfer, because each poll there takes the core from device code.
+_SHORTEST_PAUSE_IN_BACKGROUND = 0.001
 _IDLE_PAUSE = 0.25
 _LONGEST_PAUSE_IN_TRANSFER = 0.0005  # or socket buffers would run empty
 _WORKING_SECONDS = 0.00005  # MPI tells of no progress within a transfer, but it takes time
@@ -118,7 +119,7 @@ class Progress(Clock):
     def _poll_until(self, gate: Gate, spin: float) -> None:
         active = time.monotonic()
         while True:
-            pause, active = self._poll(active, spin)
+            pause, active = self._poll(active, spin, _SHORTEST_PAUSE)
             if gate.wait(pause):
                 return
             os.sched_yield()  # the host, or another rank, may need this very core
@@ -131,13 +132,11 @@ class Progress(Clock):
                 continue
             active = time.monotonic()
             while not self._is_attended and self.network.needs_polling():
-                pause, active = self._poll(active, 0)
-                if pause:
-                    pause = max(pause, _SHORTEST_PAUSE_IN_BACKGROUND)
+                pause, active = self._poll(active, 0, _SHORTEST_PAUSE_IN_BACKGROUND)
                 if self._needed.wait(pause):
                     active = time.monotonic()
 
-    def _poll(self, active: float, spin: float) -> tuple[float, float]:
+    def _poll(self, active: float, spin: float, shortest: float) -> tuple[float, float]:
         """Poll once. Return how long to pause, and the new time of the last sign of life."""
         before = time.monotonic()
         with self as network:
@@ -148,7 +147,7 @@ class Progress(Clock):
         if now - active < spin or (network.transfers and now - before > _WORKING_SECONDS):
             return 0, active
         longest = _LONGEST_PAUSE_IN_TRANSFER if network.transfers else _LONGEST_PAUSE
-        return min(max((now - active) * _PAUSE_SHARE, _SHORTEST_PAUSE), longest), active
+        return max(min((now - active) * _PAUSE_SHARE, longest), shortest), active
 
 
 def _is_crowded(mpi: Any) -> bool:
