@@ -14,7 +14,8 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.mpi import MpiDevice
-from parallel_device.mpi.peers import arrivals, links, network
+from parallel_device.mpi.peers import arrivals, links, network, progress
+from parallel_device.runtime.clock import Clock
 from tests.mpi.ranks import assert_gone, footprint
 
 LARGE = 10_000  # elements, which go through MPI
@@ -46,10 +47,24 @@ CALLS = {
 }
 
 
+def leave_the_transfer_to_another_thread(fifo):
+    """Rank 0 goes on only when rank 1 has posted a call, for which it does not poll itself."""
+    if pdev.rank() == 0:
+        fifo.read_text()
+    else:
+        progress.Progress.linger = lambda *_: fifo.write_text("")
+        progress.Progress.park = Clock.park
+
+
+@pytest.mark.parametrize("in_background", [False, True])
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS.keys())
-def test_a_rank_that_runs_out_of_memory_gives_its_own_error(device, call):
+def test_a_rank_that_runs_out_of_memory_gives_its_own_error(device, call, in_background, tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+
     def step():
         x = np.zeros(HUGE)
+        if in_background:
+            leave_the_transfer_to_another_thread(fifo)
         if pdev.rank() == 1:
             limit_memory()
         with contextlib.suppress(MemoryError):
@@ -63,6 +78,7 @@ def test_a_rank_that_runs_out_of_memory_gives_its_own_error(device, call):
     frames = traceback.extract_tb(caught.value.__traceback__)
     assert [f.name for f in frames if f.filename == __file__][1:] == ["step", "<lambda>"]
     assert not [f for f in frames if f.filename == threading.__file__]
+    assert "in <lambda>" in pdev.outcomes(caught.value)[1].recent_calls[-1]
 
 
 def test_a_restart_brings_the_device_back():

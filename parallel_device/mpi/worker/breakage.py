@@ -15,7 +15,7 @@ from device_thread.errors import Precedence, brief
 from parallel_device.mpi.wire.channel import Channel
 from parallel_device.mpi.wire.portable import ErrorRecord, Failure, RemoteCall
 from parallel_device.runtime.failures import outcomes, stacks
-from parallel_device.runtime.step import this_thread
+from parallel_device.runtime.step import Member, this_thread
 
 _NOTE = (
     "This happened in a transfer between workers, which MPI cannot cancel, so the workers are "
@@ -23,15 +23,15 @@ _NOTE = (
 )
 
 
-def end_job(channel: Channel, error: BaseException, number: int) -> NoReturn:
-    """Tell the host, which hangs up on all workers. `number` is that of the execution, if any.
+def end_job(channel: Channel, error: BaseException, number: int, member: Member | None) -> NoReturn:
+    """Tell the host, which hangs up on all workers. `number` and `member` are the execution's.
 
     The thread stays here until the process exits, so the traceback keeps MPI's buffers alive.
     """
     try:
         outcomes.add_note(error, _NOTE)
-        record = ErrorRecord.of(_with_callers(error))
-        recent = list(map(RemoteCall, member.recent)) if (member := this_thread.member) else []
+        record = ErrorRecord.of(_with_callers(error, member))
+        recent = list(map(RemoteCall, member.recent.copy())) if member else []
         failure = Failure(record, Precedence.OWN, recent=recent)
         channel.send("broken", number, brief(error), failure)
         # Were it to exit now, the host might hear of a lost worker before it heard why.
@@ -48,11 +48,17 @@ def crash() -> NoReturn:
         os._exit(1)
 
 
-def _with_callers(error: BaseException) -> BaseException:
-    """Give `error` the traceback that it would have had on its way out through the user's code."""
+def _with_callers(error: BaseException, member: Member | None) -> BaseException:
+    """Give `error` the traceback that it would have had on its way out through the user's code.
+
+    Any thread may move the data of the device's call. The callers that matter are the device's.
+    """
     head = error.__traceback__
     assert head is not None
-    for frame, line in traceback.walk_stack(head.tb_frame.f_back):
+    caller = head.tb_frame.f_back
+    if member is not None and this_thread.member is None:
+        caller = stacks.innermost().get(member.thread_id or 0)
+    for frame, line in stacks.walk(caller):
         if frame.f_code.co_filename != threading.__file__:
             head = TracebackType(head, frame, frame.f_lasti, line)
     return stacks.trimmed(BaseException.with_traceback(error, head))

@@ -174,7 +174,9 @@ class Worker:
     # The rest is for any thread.
 
     def _break(self, error: BaseException) -> NoReturn:
-        breakage.end_job(self._channel, error, self._number)
+        number = self._number
+        execution = self.executions.get(number)
+        breakage.end_job(self._channel, error, number, execution.member if execution else None)
 
     def _print(self, stream: str, text: str) -> None:
         if os.getpid() == self._pid:
