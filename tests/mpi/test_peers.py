@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from collections import Counter
 from unittest import mock
 
@@ -363,6 +364,28 @@ def test_reused_memory_spoils_no_result_that_is_still_held(device):
         return [each.tolist() for each in kept], len(places), kept[0].flags.writeable
 
     assert device.collect(step) == [([[0, 0], [1, 1], [2, 2]], 1, False)] * 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [pdev.all_gather, lambda x: pdev.recv(0) if pdev.rank() else pdev.send(x, 1)],
+    ids=["a collective", "a message"],
+)
+def test_a_wait_that_was_reported_keeps_no_result_alive(device, fifo, call):
+    def step():
+        if pdev.rank() == 0:
+            fifo.read_text()
+            return call(np.ones(LARGE))
+        result = weakref.ref(call(np.ones(LARGE)))
+        with the_progress():  # so whichever thread brought the result has left
+            return result() is None
+
+    def release(kind):
+        if kind == "waiting" and counts["waiting"] == 1:
+            fifo.write_text("")
+
+    with hosts_messages(release) as counts:
+        assert device.collect(step, timeout=20)[1] is True
 
 
 def test_a_rank_that_is_cancelled_may_change_its_array_while_a_late_one_reads_it(device, fifo):

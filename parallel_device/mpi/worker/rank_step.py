@@ -10,6 +10,7 @@ from parallel_device.mpi.peers.progress import Progress
 from parallel_device.mpi.wire.portable import RemoteCall
 from parallel_device.mpi.wire.reports import Blocked, OpenCollective, OpenMessage, Report, Verdict
 from parallel_device.runtime.clock import Wait
+from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.matching.mailboxes import Receive
 from parallel_device.runtime.matching.matcher import Matcher
 from parallel_device.runtime.operation import Operation
@@ -61,6 +62,12 @@ class RankStep(Step):
         """The device's wait, if only another rank can end it."""
         return self._blocked.get(self._progress.network.rank)
 
+    @property
+    def blocked_call(self) -> CallRecord | None:
+        """The call of that wait. It may be kept, whereas the wait would keep its result alive."""
+        wait = self.blocked_in
+        return None if wait is None else wait.call
+
     def stop_for_host(self, verdict: Verdict | None, agreed: Mapping[int, int]) -> None:
         """Cancel the device, or have it raise the host's verdict on its wait."""
         self._agreed_elsewhere = agreed
@@ -96,21 +103,24 @@ class RankStep(Step):
             sends = [(to, count, messages.last_sends[to]) for to, count in messages.sent.items()]
             report = Report(dict(network.sent), dict(network.received))
             report.messages_read, report.agreed = dict(messages.read), self.agreed()
-            unagreed, wait = list(peers.collectives.unagreed()), self.blocked_in
-            awaited = _describe(wait, [arrival for _, arrival in unagreed]) if wait else []
+            # No operation leaves this block, where it could keep a result alive.
+            unagreed = [
+                (count, arrival.call, arrival.group, arrival.header)
+                for count, arrival in peers.collectives.unagreed()
+            ]
+            blocked_call, awaited = _describe(self.blocked_in, peers)
         self._progress.carry_on()
         report.messages_sent = {to: (count, RemoteCall(call)) for to, count, call in sends}
-        for count, arrival in unagreed:
-            group, header = arrival.group, arrival.header
-            call = RemoteCall(arrival.call)
+        for count, call, group, header in unagreed:
+            remote = RemoteCall(call)
             report.collectives.append(
-                OpenCollective(call, group.fingerprint, count, header.rule, header.label)
+                OpenCollective(remote, group.fingerprint, count, header.rule, header.label)
             )
             if group is not self.topology.mesh.everyone:
                 report.groups[group.fingerprint] = group.ranks, group.context
-        if wait is not None:
+        if blocked_call is not None:
             # If the device has woken since, the counts will show the host that this is of no use.
-            report.blocked = Blocked(RemoteCall(wait.call), awaited, self._earlier_error())
+            report.blocked = Blocked(RemoteCall(blocked_call), awaited, self._earlier_error())
         return report
 
     def _earlier_error(self) -> Verdict | None:
@@ -122,8 +132,13 @@ class RankStep(Step):
         """That is the host's to do."""
 
 
-def _describe(wait: Wait, unagreed: list[Arrival]) -> list[int | OpenMessage]:
-    """The operations of a wait, as in `Blocked`. The caller has the network."""
+def _describe(
+    wait: Wait | None, peers: PeerMatcher
+) -> tuple[CallRecord | None, list[int | OpenMessage]]:
+    """The call and the operations of a wait, as in `Blocked`. The caller has the network."""
+    if wait is None:
+        return None, []
+    unagreed = [arrival for _, arrival in peers.collectives.unagreed()]
     indices: dict[Operation[Any], int] = {each: index for index, each in enumerate(unagreed)}
     operations: list[int | OpenMessage] = []
     for each in list(wait.operations):
@@ -133,4 +148,4 @@ def _describe(wait: Wait, unagreed: list[Arrival]) -> list[int | OpenMessage]:
             remedy = None if operations else each.remedy()  # the first is enough
             call, awaited = RemoteCall(each.call), list(each.awaited())
             operations.append(OpenMessage(call, awaited, isinstance(each, Receive), remedy))
-    return operations
+    return wait.call, operations

@@ -30,18 +30,19 @@ class Watch:
             following = self._watch(*(following or self._steps.get()))
 
     def _watch(self, step: RankStep, tell: Callable[[Report], object]) -> _Watched | None:
-        seconds, last_events, last_wait, reported = _FIRST_SECONDS, None, None, None
+        seconds, last_events, last_call, reported = _FIRST_SECONDS, None, None, None
         while (peers := step.peers) is not None and not step.stopped:
             try:
                 return self._steps.get(timeout=seconds)
             except Empty:
                 seconds = min(seconds * _GROWTH, _LONGEST_SECONDS)
             peers.catch_up()
-            events, wait = peers.progress.network.events, step.blocked_in
+            with peers.progress as network:
+                events, call = network.events, step.blocked_call
             # A device may be stuck although packets keep coming.
-            is_still = events == last_events or (wait is not None and wait is last_wait)
-            if is_still and (wait or peers.depends_on_others()) and reported != (events, wait):
-                reported = events, wait
+            is_still = events == last_events or (call is not None and call is last_call)
+            if is_still and (call or peers.depends_on_others()) and reported != (events, call):
+                reported = events, call
                 tell(step.report())
-            last_events, last_wait = events, wait
+            last_events, last_call = events, call
         return None
