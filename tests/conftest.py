@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 import sys
 import threading
@@ -39,6 +40,13 @@ def release():
     event = threading.Event()
     yield event
     event.set()
+
+
+@pytest.fixture
+def fifo(tmp_path):
+    """A way for one process to wait for another that the library knows nothing of."""
+    os.mkfifo(tmp_path / "fifo")
+    return tmp_path / "fifo"
 
 
 @pytest.fixture

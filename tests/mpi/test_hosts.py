@@ -93,21 +93,20 @@ def test_training_recovers_from_a_cut_link_with_the_bits_of_threads(device, tmp_
     assert capsys.readouterr().out.startswith("Resuming after step 4\n")
 
 
-def test_a_link_cut_amid_transfers_is_reported(device, tmp_path):
+def test_a_link_cut_amid_transfers_is_reported(device, fifo):
     length = 1 << 21
-    os.mkfifo(begun := tmp_path / "begun")
 
     def transfer():
         x = np.ones(length)
         for number in range(2000):
             pdev.all_reduce(x)
             if number == 0 and pdev.rank() == 0:
-                begun.write_text("")
+                fifo.write_text("")
 
     before = bytes_sent_by("beta")
     with contextlib.ExitStack() as mend, workers_end(device):
         device.start_execute(transfer)
-        begun.read_text()
+        fifo.read_text()
         assert bytes_sent_by("beta") - before > 4 * length  # not through shared memory
         mend.enter_context(cut("beta"))
         with reported_within_keep_alive():

@@ -32,13 +32,6 @@ def device():
         assert device.collect(lambda: pdev.all_reduce(np.ones(LARGE)).sum()) == [2 * LARGE] * 2
 
 
-@pytest.fixture
-def fifo(tmp_path):
-    """A way for one process to wait for another that the library knows nothing of."""
-    os.mkfifo(tmp_path / "fifo")
-    return tmp_path / "fifo"
-
-
 @contextlib.contextmanager
 def hosts_messages(on_message=lambda kind: None):
     """Count what the host sends and hears, by kind."""
