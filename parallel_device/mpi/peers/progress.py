@@ -25,7 +25,7 @@ _LINGER_POLLS = 200  # about 100 µs
 _SPIN_SECONDS = 0.005  # for so long after the last sign of life, a device polls without a pause
 _PAUSE_SHARE = 1 / 16  # of the time since then, which bounds what pausing can add to a wait
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.02
-# Also during a transfer, because each poll there takes the core from device code.
+# A poll in the background takes the core from device code, so this holds even in a transfer.
 _SHORTEST_PAUSE_IN_BACKGROUND = 0.001
 _IDLE_PAUSE = 0.25
 _LONGEST_PAUSE_IN_TRANSFER = 0.0005  # or socket buffers would run empty

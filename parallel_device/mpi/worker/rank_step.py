@@ -103,7 +103,7 @@ class RankStep(Step):
             sends = [(to, count, messages.last_sends[to]) for to, count in messages.sent.items()]
             report = Report(dict(network.sent), dict(network.received))
             report.messages_read, report.agreed = dict(messages.read), self.agreed()
-            # No operation leaves this block, where it could keep a result alive.
+            # Keep no operation past this block: once it is done, it holds its result alive.
             unagreed = [
                 (count, arrival.call, arrival.group, arrival.header)
                 for count, arrival in peers.collectives.unagreed()

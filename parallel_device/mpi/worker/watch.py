@@ -37,7 +37,7 @@ class Watch:
             except Empty:
                 seconds = min(seconds * _GROWTH, _LONGEST_SECONDS)
             peers.catch_up()
-            with peers.progress as network:
+            with peers.progress as network:  # so the wait gets no result while we hold it
                 events, call = network.events, step.blocked_call
             # A device may be stuck although packets keep coming.
             is_still = events == last_events or (call is not None and call is last_call)
