@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextvars
 import math
-import operator
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from queue import SimpleQueue
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -27,7 +26,7 @@ from device_thread.errors import (
     cancelled_error,
     print_unraisable,
 )
-from device_thread.gate import Gate
+from device_thread.gate import WOKEN_AT_ONCE, Gate
 from device_thread.handshake import Handshake
 
 SHORT_GRACE = 0.2
@@ -53,13 +52,13 @@ class DeviceThread:
         self._name = name
         self._pid = os.getpid()
         self._handshake: Handshake[_Execution] = Handshake(f"device thread {name!r}")
-        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._jobs = _Queue()
         # Guards `_closed`, so that no job is queued behind the order to stop. A signal handler
         # may re-enter it.
         self._posting = threading.RLock()
         self._closed = False
         # The worker holds the queue and not `self`, so that `self` can be collected.
-        self._thread = threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True)
+        self._thread = threading.Thread(target=self._jobs.serve, name=name, daemon=True)
         self._on_drop = weakref.finalize(self, self._jobs.put, None)
         self._on_drop.atexit = False
         try:
@@ -163,13 +162,47 @@ class DeviceThread:
             )
 
 
-def post_each(threads: Iterable[DeviceThread], jobs: Iterable[Job]) -> None:
-    """`post` one job to each thread, for an owner who knows that none is being closed.
+def post_each(threads: Sequence[DeviceThread], jobs: list[Job]) -> None:
+    """`post` one job to each idle thread, for an owner who knows that none is being closed."""
+    if len(jobs) > WOKEN_AT_ONCE:
+        for later in reversed(range(WOKEN_AT_ONCE, len(jobs))):
+            earlier = later - WOKEN_AT_ONCE
+            jobs[earlier] = partial(_pass_on, threads[later]._jobs, jobs.pop(), jobs[earlier])
+    for index, job in enumerate(jobs):
+        threads[index]._jobs.put(job)
 
-    It is one call into C, and so is usually over before the first worker wakes. One that wakes
-    while the caller still holds the GIL has to go to sleep and be woken a second time.
-    """
-    deque(map(operator.call, [thread._jobs.put for thread in threads], jobs), maxlen=0)
+
+def _pass_on(queue: _Queue, its_job: Job, own_job: Job) -> None:
+    queue.put(its_job)
+    own_job()
+
+
+class _Queue:
+    """One worker's jobs, of which `None` is the last. Each use of the deque is atomic."""
+
+    def __init__(self) -> None:
+        self._jobs: deque[Job | None] = deque()
+        self._posted = Gate()
+
+    def put(self, job: Job | None) -> None:
+        try:
+            self._jobs.append(job)
+            self._posted.open()
+        except BaseException:
+            self._posted.open()  # Ctrl-C must not leave the job lying
+            raise
+
+    def serve(self) -> None:
+        while True:
+            while not self._jobs:
+                self._posted.park()
+            if (job := self._jobs.popleft()) is None:
+                return
+            try:
+                job()
+            except BaseException as error:
+                print_unraisable(error, f"ignored on {threading.current_thread().name}")
+            del job  # an idle worker holds no data
 
 
 class _Execution:
@@ -221,12 +254,3 @@ class _Execution:
             return self._result
         finally:
             self._result = self._error = None
-
-
-def _serve(jobs: SimpleQueue[Job | None]) -> None:
-    while (job := jobs.get()) is not None:
-        try:
-            job()
-        except BaseException as error:
-            print_unraisable(error, f"ignored on {threading.current_thread().name}")
-        del job  # an idle worker holds no data

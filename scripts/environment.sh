@@ -75,7 +75,7 @@ use_environment() {
     stamp=$venv/installed-$1
     wanted=$(
         printf '%s\n' "$root" && "$venv/bin/python" -V &&
-            cat "$root/pyproject.toml" ${CONSTRAINTS:+"$CONSTRAINTS"}
+            cat "$root/pyproject.toml" "$root/device_thread/_gate.c" ${CONSTRAINTS:+"$CONSTRAINTS"}
     )
     if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing the project with [$1]" >&2
