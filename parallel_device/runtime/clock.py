@@ -1,12 +1,14 @@
 """How time passes for the devices of a step."""
 
 import math
+import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from device_thread.gate import Gate
+from device_thread.gate import WOKEN_AT_ONCE, Gate
 from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.operation import Operation
 
@@ -22,6 +24,7 @@ class Wait:
     # Set before a wake-up:
     cause: Operation[Any] | None = None  # the one that is done or has work, unless it is a stop
     error: Callable[[], BaseException] | None = None  # of a deadlock
+    hopes: Collection[int] | None = None  # noted under the step's lock when a sibling returns
 
 
 class Clock:
@@ -55,6 +58,36 @@ class Clock:
 
     def stop(self) -> None:
         """Cut short all that is due later. Under the step's lock, and perhaps more than once."""
+
+
+class CrowdedClock(Clock):
+    """The real clock of a step with many threads. A few are woken at once, and each wakes another."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # guards both fields below
+        self._waking: set[Wait] = set()  # their gates are open, and they have yet to run
+        self._next: OrderedDict[Wait, None] = OrderedDict()
+
+    def park(self, wait: Wait, seconds: float) -> bool:
+        is_woken = super().park(wait, seconds)
+        with self._lock:
+            self._waking.discard(wait)
+            if self._next and len(self._waking) < WOKEN_AT_ONCE:
+                self._open(self._next.popitem(last=False)[0])
+        return is_woken
+
+    def wake(self, wait: Wait) -> None:
+        with self._lock:
+            if not wait.operations:  # a sleeper may have left just now, and would wake no other
+                wait.gate.open()
+            elif wait in self._waking or len(self._waking) < WOKEN_AT_ONCE:
+                self._open(wait)
+            else:
+                self._next[wait] = None
+
+    def _open(self, wait: Wait) -> None:
+        self._waking.add(wait)
+        wait.gate.open()
 
 
 REAL_CLOCK = Clock()

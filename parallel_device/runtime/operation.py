@@ -1,6 +1,6 @@
 """A call that has been posted. Everything that device code can wait for is one."""
 
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Hashable, Set
 from typing import Any, ClassVar, Generic, TypeVar
 
 from parallel_device.runtime.failures.records import CallRecord
@@ -54,9 +54,17 @@ class Operation(Generic[T]):
         """The ranks that have yet to do their part."""
         return ()
 
+    def party(self) -> Hashable:
+        """What it has in common with the other operations that await the same ranks."""
+        return self.match or self
+
     def is_hopeless(self, returned: Set[int]) -> bool:
         """Whether it can never end, now that these ranks have returned."""
         return False
+
+    def hopes(self, returned: Set[int]) -> Collection[int]:
+        """Ranks of which one must return before it can become hopeless. The fewer, the better."""
+        return ()
 
     def mismatch(self) -> str | None:
         """The text of a `MismatchError` that explains a hopeless wait better than a deadlock."""

@@ -227,7 +227,9 @@ class Step(Waits):
                 if unread := self.matcher and self.matcher.unread_by(member.rank):
                     self.errors.append((precedence(unread), unread))
                     self._halt()
-                elif self._blocked:
+                elif self._blocked and (
+                    len(self._blocked) == self._unfinished or self._is_missed(member.rank)
+                ):
                     self._end_hopeless_waits()
             if not self._unfinished:
                 self.over = True

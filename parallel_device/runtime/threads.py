@@ -10,10 +10,12 @@ import numpy as np
 from loguru import logger
 
 from device_thread import DeviceThread, UnavailableError
+from device_thread.gate import WOKEN_AT_ONCE
 from device_thread.thread import post_each
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime import blas
 from parallel_device.runtime.backend import Backend
+from parallel_device.runtime.clock import CrowdedClock
 from parallel_device.runtime.step import Member, Step
 
 # glibc hands freed memory back to the system once there is twice as much of it as the largest block
@@ -42,6 +44,8 @@ class ThreadBackend(Backend):
 
     def launch(self, step: Step) -> None:
         self._fill_gaps()
+        if len(step.members) > WOKEN_AT_ONCE:
+            step.use_clock(CrowdedClock())
         threads = [self._threads[member.rank] for member in step.members]
         post_each(threads, list(map(self._job, threads, step.members)))
 

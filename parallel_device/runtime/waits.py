@@ -1,5 +1,6 @@
 """The one place where device code blocks, and so the one that sees deadlocks."""
 
+import itertools
 import math
 import threading
 from collections import defaultdict
@@ -41,6 +42,7 @@ class Waits:
         self._unfinished = 0
         self._parked: dict[int, Wait] = {}  # by rank; whoever removes one owes it the wake-up
         self._blocked: dict[int, Wait] = {}  # those of them that only a sibling can end
+        self._hoping: dict[int, list[int]] = {}  # for a rank, those who have had it among their hopes
 
     # What a device does with its own operations
 
@@ -133,7 +135,7 @@ class Waits:
             rank = wait.call.rank
             self._parked[rank] = wait
             if not can_end_alone and not self.stopped:
-                self._blocked[rank] = wait
+                self._blocked[rank], wait.hopes = wait, None
                 # Any one of them, such as the last, can show that there is hope.
                 if len(self._blocked) == self._unfinished or operation.is_hopeless(self.returned):
                     self._end_hopeless_waits()
@@ -161,6 +163,32 @@ class Waits:
             self._wake(wait, None)
         self.clock.stop()
 
+    def _is_missed(self, rank: int) -> bool:
+        """Whether the return of `rank` leaves some wait hopeless.
+
+        Asking all at each return would take quadratic time. So it asks those that hoped for this
+        rank, and those that have blocked since the last return, and notes whom they hope for now.
+        """
+        blocked, returned = self._blocked, self.returned
+        waits = [*itertools.takewhile(lambda wait: wait.hopes is None, reversed(blocked.values()))]
+        for hoping in self._hoping.pop(rank, ()):
+            if hoping in blocked and rank in (blocked[hoping].hopes or ()):
+                waits.append(blocked[hoping])
+        asked = set()
+        for wait in waits:
+            wait.hopes = ()
+            match = tuple(operation.match or operation for operation in wait.operations)
+            if len(match) == 1 and match in asked:  # they will all wake together
+                continue
+            asked.add(match)
+            hopeful = next((op for op in wait.operations if not op.is_hopeless(returned)), None)
+            if hopeful is None:
+                return True
+            wait.hopes = hopeful.hopes(returned)
+            for other in wait.hopes:
+                self._hoping.setdefault(other, []).append(wait.call.rank)
+        return False
+
     def _end_hopeless_waits(self) -> None:
         stuck = list(self._blocked.values())
         if len(stuck) < self._unfinished:
@@ -187,7 +215,8 @@ class Waits:
                 return operation.error
             if text := operation.mismatch():
                 return partial(MismatchError, text)
-        awaited = {rank for operation in operations for rank in operation.awaited()}
+        parties = {operation.party(): operation for operation in operations}.values()
+        awaited = {rank for operation in parties for rank in operation.awaited()}
         text = diagnosis.explain_deadlock(
             self.topology,
             self._rows(waits),
@@ -199,7 +228,7 @@ class Waits:
     def _rows(self, waits: Iterable[Wait]) -> dict[int, tuple[str, str]]:
         rows, listings = {}, {}
         for wait in waits:
-            key = tuple(operation.match or operation for operation in wait.operations)
+            key = tuple(operation.party() for operation in wait.operations)
             if key not in listings:
                 awaited = {rank for operation in wait.operations for rank in operation.awaited()}
                 listings[key] = self.topology.listing(sorted(awaited))

@@ -142,7 +142,8 @@ class _Message(Operation[None]):
         return self._reported.awaited
 
     def is_hopeless(self, returned: Set[int]) -> bool:
-        return self._reported.is_receive and returned >= set(self._reported.awaited)
+        sources = set(self._reported.awaited) - {self.call.rank}
+        return self._reported.is_receive and returned >= sources
 
     def remedy(self) -> str | None:
         return self._reported.remedy

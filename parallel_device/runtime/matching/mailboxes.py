@@ -8,7 +8,7 @@ import heapq
 import itertools
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Set
+from collections.abc import Collection, Hashable, Set
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -26,6 +26,7 @@ __tracebackhide__ = True  # pytest shows the user's call instead
 _Topic: TypeAlias = tuple[int, Tag | AnyTag]
 """A context and a tag."""
 _number = attrgetter("number")
+_FEW = 8  # in a larger group, those who wait for any source share one line of a deadlock's table
 
 
 class Mailboxes:
@@ -167,6 +168,7 @@ class Receive(Operation[Message]):
     ) -> None:
         Operation.__init__(self, call)
         self._mailboxes = mailboxes
+        self._group = group
         self.topic: _Topic = group.context, tag
         self.source = source
         self.sources: Collection[int] = group.positions if source is None else (source,)
@@ -177,13 +179,26 @@ class Receive(Operation[Message]):
         return self._mailboxes.withdraw(self)
 
     def awaited(self) -> Collection[int]:
+        if len(self.sources) > _FEW:
+            return self.sources
         return [source for source in self.sources if source != self.call.rank]
 
+    def party(self) -> Hashable:
+        return self._group.key if len(self.sources) > _FEW else self
+
     def is_hopeless(self, returned: Set[int]) -> bool:
-        for source in self.sources:
-            if source not in returned and source != self.call.rank:
-                return False
-        return True
+        return not self.hopes(returned)
+
+    def hopes(self, returned: Set[int]) -> Collection[int]:
+        rank, source, group = self.call.rank, self.source, self._group
+        if source is not None:
+            return () if source == rank or source in returned else (source,)
+        # The next one round the group, so that receivers do not all hope for the same.
+        position = group.positions[rank]
+        for other in range(position + 1 - group.size, position):
+            if group.ranks[other] not in returned:
+                return (group.ranks[other],)
+        return ()
 
     def remedy(self) -> str | None:
         return self._mailboxes.explain_unfit(self.call.rank)

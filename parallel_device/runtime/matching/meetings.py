@@ -199,6 +199,10 @@ class _Arrival(Operation[Any]):
         # A member that has arrived cannot return before the meeting is done.
         return bool(returned) and not self.match.group.positions.keys().isdisjoint(returned)
 
+    def hopes(self, returned: Set[int]) -> Collection[int]:
+        positions: Collection[int] = self.match.group.positions
+        return positions
+
     def mismatch(self) -> str | None:
         return self.match.mismatch()
 
