@@ -6,8 +6,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
+from parallel_device.simulation.flows import Bottleneck, Flow
 from parallel_device.simulation.links import Phase
+
+_FULL = 1 << 60
+"""The demand that fills a link. Demands are integers, so that their running sums are exact."""
 
 
 @dataclass(slots=True, eq=False)
@@ -15,37 +20,29 @@ class _Transfer:
     phases: list[Phase]  # those to come, last first
     on_end: Callable[[float], None]
     event: int = -1  # the number of its one valid entry in the queue
+    demand: dict[int, int] = field(default_factory=dict)  # by link, in its present phase
 
 
-@dataclass(slots=True, eq=False)
-class _Flow:
-    """The transfers that load the same links alike. They slow down together, however many."""
-
-    shares: dict[int, float]  # by link, for one transfer at full speed
-    since: float
-    progress: float = 0.0  # seconds at full speed that it has made good, as of `since`
-    slowdown: float = 1.0
-    ends: list[tuple[float, int, _Transfer]] = field(default_factory=list)  # a heap, by progress
-    event: int = -1
-
-    def catch_up(self, now: float) -> None:
-        self.progress += (now - self.since) / self.slowdown
-        self.since = now
+_Flow: TypeAlias = Flow[_Transfer]
+_Bottleneck: TypeAlias = Bottleneck[_Transfer]
 
 
 class Network:
     """A queue of events. Each phase of a transfer is its latency, and then a flow over its links.
 
-    A flow slows down by the total demand on the most oversubscribed of its links.
+    A flow slows down by the total demand on the most oversubscribed of its links, its bottleneck.
     """
 
     def __init__(self) -> None:
         self._now = 0.0
-        self._queue: list[tuple[float, int, _Transfer | _Flow]] = []
+        self._queue: list[tuple[float, int, _Transfer | _Bottleneck]] = []
         self._numbers = itertools.count()  # ties never depend on identity
-        self._flows: dict[tuple[tuple[int, float], ...], _Flow] = {}  # by their shares
-        self._users: defaultdict[int, dict[_Flow, None]] = defaultdict(dict)  # by link
-        self._changed: dict[int, float] = {}  # its keys are the links whose use changed at `_now`
+        self._flows: dict[tuple[int, ...], _Flow] = {}  # by their links
+        # The rest is by link.
+        self._demand: defaultdict[int, int] = defaultdict(int)
+        self._bottlenecks: dict[int, _Bottleneck] = {}
+        self._users: defaultdict[int, dict[_Bottleneck, None]] = defaultdict(dict)
+        self._changed: dict[int, int] = {}  # its keys are the links whose use changed at `_now`
 
     def start(self, plan: Sequence[Phase], time: float, on_end: Callable[[float], None]) -> None:
         """Begin a transfer at `time`. `advance` calls `on_end` with the time at which it ends."""
@@ -62,35 +59,40 @@ class Network:
     def advance(self) -> None:
         """Make the event of `next_time` happen."""
         self._now, _, due = heapq.heappop(self._queue)
-        if isinstance(due, _Flow):
-            self._leave(due)
+        if isinstance(due, Bottleneck):
+            for flow in due.reach_first_end(self._now):
+                self._leave(flow)
         elif (phase := due.phases.pop()).shares:  # the latency is over
             self._enter(due, phase)
         else:
             self._end_phase(due)
 
     def _enter(self, transfer: _Transfer, phase: Phase) -> None:
-        key = tuple(phase.shares.items())
-        flow = self._flows.get(key)
+        transfer.demand = {link: int(share * _FULL) for link, share in phase.shares.items()}
+        for link, demand in transfer.demand.items():
+            self._demand[link] += demand
+        self._changed.update(transfer.demand)
+        links = tuple(phase.shares)
+        flow = self._flows.get(links)
         if flow is None:
-            flow = self._flows[key] = _Flow(phase.shares, self._now)
-            for link in flow.shares:
-                self._users[link][flow] = None
-        flow.catch_up(self._now)
-        heapq.heappush(flow.ends, (flow.progress + phase.seconds, next(self._numbers), transfer))
-        self._changed.update(flow.shares)
+            flow = self._flows[links] = Flow(links)
+            self._attach(flow, progress=0.0)
+        end = self._progress(flow) + phase.seconds
+        heapq.heappush(flow.ends, (end, next(self._numbers), transfer))
+        self._expect(flow)
 
     def _leave(self, flow: _Flow) -> None:
-        flow.progress, flow.since, ended = flow.ends[0][0], self._now, []
-        while flow.ends and flow.ends[0][0] == flow.progress:
-            ended.append(heapq.heappop(flow.ends)[2])
-        if not flow.ends:
-            del self._flows[tuple(flow.shares.items())]
-            for link in flow.shares:
-                del self._users[link][flow]
-        if self._flows:
-            self._changed.update(flow.shares)
+        ended = flow.take_first()
+        if flow.ends:
+            self._expect(flow)
+        else:
+            del self._flows[flow.links]
+            self._detach(flow)
         for transfer in ended:
+            for link, demand in transfer.demand.items():
+                self._demand[link] -= demand
+            if self._flows:
+                self._changed.update(transfer.demand)
             self._end_phase(transfer)
 
     def _end_phase(self, transfer: _Transfer) -> None:
@@ -105,23 +107,68 @@ class Network:
             heapq.heappop(queue)
         return queue[0][0] if queue else math.inf
 
-    def _schedule(self, due: _Transfer | _Flow, time: float) -> None:
+    def _schedule(self, due: _Transfer | _Bottleneck, time: float) -> None:
         due.event = next(self._numbers)
         heapq.heappush(self._queue, (time, due.event, due))
 
-    def _share_out(self) -> None:
-        users = self._users
-        affected = {flow: None for link in self._changed for flow in users[link]}
-        self._changed.clear()
-        shared = {link for flow in affected for link in flow.shares if len(users[link]) > 1}
-        demand = {link: self._demand(link) for link in shared}
-        for flow in affected:
-            flow.catch_up(self._now)
-            # Even by itself it slows down, because each of its transfers fills its busiest link.
-            on_shared = map(demand.__getitem__, demand.keys() & flow.shares.keys())
-            flow.slowdown = max([len(flow.ends), *on_shared])
-            left = max(0.0, flow.ends[0][0] - flow.progress)
-            self._schedule(flow, self._now + left * flow.slowdown)
+    # Which link holds which flow back
 
-    def _demand(self, link: int) -> float:
-        return math.fsum(flow.shares[link] * len(flow.ends) for flow in self._users[link])
+    def _share_out(self) -> None:
+        for flow in self._misplaced():
+            progress, old = self._progress(flow), flow.bottleneck
+            self._detach(flow)
+            self._attach(flow, progress)
+            self._expect(flow)
+            self._changed.update({old: 0, flow.bottleneck: 0})
+        for bottleneck in self._changed_bottlenecks():
+            bottleneck.catch_up(self._now)
+            bottleneck.slowdown = self._demand[bottleneck.link] / _FULL
+            self._schedule(bottleneck, bottleneck.next_time())
+        self._changed.clear()
+
+    def _changed_bottlenecks(self) -> list[_Bottleneck]:
+        return [self._bottlenecks[link] for link in self._changed if link in self._bottlenecks]
+
+    def _misplaced(self) -> dict[_Flow, None]:
+        """The flows with a link that is now in more demand than their bottleneck."""
+        demand = self._demand
+        overtaken = [
+            bottleneck.flows_on[link]
+            for link in self._changed
+            for bottleneck in self._users[link]
+            if demand[link] > demand[bottleneck.link]
+        ]
+        for bottleneck in self._changed_bottlenecks():
+            own = demand[bottleneck.link]
+            overtaken += [on for link, on in bottleneck.flows_on.items() if demand[link] > own]
+        return dict.fromkeys(itertools.chain.from_iterable(overtaken))
+
+    def _progress(self, flow: _Flow) -> float:
+        bottleneck = self._bottlenecks[flow.bottleneck]
+        bottleneck.catch_up(self._now)
+        return bottleneck.progress + flow.lead
+
+    def _expect(self, flow: _Flow) -> None:
+        self._bottlenecks[flow.bottleneck].expect(flow, next(self._numbers))
+
+    def _attach(self, flow: _Flow, progress: float) -> None:
+        """Have the flow's busiest link set its speed from now on."""
+        busiest = flow.bottleneck = max(flow.links, key=self._demand.__getitem__)
+        if busiest not in self._bottlenecks:
+            self._bottlenecks[busiest] = Bottleneck(busiest, self._now)
+        bottleneck = self._bottlenecks[busiest]
+        bottleneck.catch_up(self._now)
+        flow.lead = progress - bottleneck.progress
+        for link in flow.links:
+            bottleneck.flows_on.setdefault(link, {})[flow] = None
+            self._users[link][bottleneck] = None
+
+    def _detach(self, flow: _Flow) -> None:
+        bottleneck, flow.entry = self._bottlenecks[flow.bottleneck], -1
+        for link in flow.links:
+            del bottleneck.flows_on[link][flow]
+            if not bottleneck.flows_on[link]:
+                del bottleneck.flows_on[link], self._users[link][bottleneck]
+        if not bottleneck.flows_on:
+            del self._bottlenecks[bottleneck.link]
+            bottleneck.event = -1
