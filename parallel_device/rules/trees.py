@@ -13,6 +13,9 @@ from parallel_device.rules.leaves import NUMBERS, SCALARS, Leaf, UnfitLeafError,
 Structure: TypeAlias = optree.PyTreeSpec | None
 """The containers around the leaves; `None` for a bare leaf, which skips all tree handling."""
 
+_SEQUENCES = frozenset((list, tuple))
+_ALL_SCALARS = SCALARS | set(np.sctypeDict.values())  # Python's and NumPy's
+
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves of `tree`, whatever they are, and its structure."""
@@ -20,6 +23,37 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
         return [tree], None
     leaves, structure = optree.tree_flatten(tree)
     return leaves, None if structure.is_leaf() else structure
+
+
+def flatten_arrays(tree: Any) -> tuple[list[Any], Structure]:
+    """As `flatten`, for a caller that refuses scalars.
+
+    A list that begins with a scalar is cut off after it. The caller gets no further, and the list
+    may hold millions of numbers that were meant as an array.
+    """
+    if type(tree) is np.ndarray:
+        return [tree], None
+    parts, structure = optree.tree_flatten(tree, _begins_with_scalar)
+    if not any(type(part) in _SEQUENCES for part in parts):
+        return parts, None if structure.is_leaf() else structure
+    heads = [_head(part) for part in parts]
+    below = map(optree.tree_structure, heads)
+    return optree.tree_leaves(heads), structure.transform(None, lambda _: next(below))
+
+
+def _begins_with_scalar(node: Any) -> bool:
+    if type(node) not in _SEQUENCES or not node:
+        return False
+    return type(node[0]) in _ALL_SCALARS or _begins_with_scalar(node[0])
+
+
+def _head(node: Any) -> Any:
+    return [_head(node[0])] if type(node) in _SEQUENCES else node
+
+
+def is_list_of_scalars(node: Any) -> bool:
+    """Whether it is a list or a tuple of nothing else. That is far quicker than flattening it."""
+    return type(node) in _SEQUENCES and _ALL_SCALARS.issuperset(map(type, node))
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
@@ -31,7 +65,7 @@ def flatten_data(tree: Any, name: str) -> tuple[list[Leaf], Structure]:
     """As `flatten`, for the argument `name`, whose leaves must be arrays or scalars."""
     leaves, structure = flatten(tree)
     for index, leaf in enumerate(leaves):
-        if type(leaf) is not np.ndarray or leaf.dtype.hasobject:
+        if leaf.dtype.hasobject if type(leaf) is np.ndarray else type(leaf) not in SCALARS:
             try:
                 leaves[index] = as_leaf(leaf)
             except UnfitLeafError as unfit:
@@ -41,11 +75,32 @@ def flatten_data(tree: Any, name: str) -> tuple[list[Leaf], Structure]:
 
 def path(name: str, structure: Structure, index: int) -> str:
     """How a user would spell leaf `index` of the tree `name`: `x["bias"]`."""
-    return name if structure is None else _spell(name, structure.accessors()[index])
+    while structure is not None and not structure.is_leaf():
+        position, index = _child_that_has(structure, index)
+        if structure.type in _SEQUENCES:
+            name += f"[{position}]"  # without making an accessor for each of its siblings
+        else:
+            top = structure.one_level()
+            assert top is not None
+            name = _spell(name, top.accessors()[position])
+        structure = structure.child(position)
+    return name
+
+
+def _child_that_has(structure: optree.PyTreeSpec, index: int) -> tuple[int, int]:
+    """The position of the child that has leaf `index`, and that leaf's index within it."""
+    if structure.is_one_level():
+        return index, 0
+    position = 0
+    for child in structure.children():
+        if index < child.num_leaves:
+            break
+        position, index = position + 1, index - child.num_leaves
+    return position, index
 
 
 def paths(name: str, structure: Structure) -> list[str]:
-    """The `path` of every leaf."""
+    """The `path` of every leaf. Each call of `path` takes time in proportion to the whole tree."""
     return [name] if structure is None else [_spell(name, each) for each in structure.accessors()]
 
 

@@ -1,3 +1,4 @@
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -52,3 +53,33 @@ def test_only_a_container_of_numbers_gets_the_hint_about_asarray():
     flattened = map(trees.flatten, [[1, 2.0], 1, [], [np.ones(1)]])
     hinted = [bool(trees.asarray_hint(structure, leaves)) for leaves, structure in flattened]
     assert hinted == [True, False, False, False]
+
+
+def random_tree(rng, depth):
+    if not depth or rng.random() < 0.2:
+        return [1, np.float32(2), None, np.ones(1), np.ones(2)][rng.integers(5)]
+    children = [random_tree(rng, depth - 1) for _ in range(rng.integers(4))]
+    keyed = dict(zip("cab", children, strict=False))
+    kinds = [children, tuple(children), keyed, Layer(children, None), deque(children)]
+    return kinds[rng.integers(5)]
+
+
+def test_one_path_is_spelled_as_among_all():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        leaves, structure = trees.flatten(random_tree(rng, 4))
+        each = [trees.path("x", structure, index) for index in range(len(leaves))]
+        assert each == trees.paths("x", structure)
+
+
+def test_flattening_for_arrays_is_the_same_up_to_the_first_scalar():
+    def up_to_a_scalar(leaves, structure):
+        last = next((i for i, leaf in enumerate(leaves) if np.isscalar(leaf)), None)
+        if last is None:
+            return list(map(id, leaves)), structure
+        return list(map(id, leaves[: last + 1])), trees.paths("x", structure)[: last + 1]
+
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        tree = random_tree(rng, 4)
+        assert up_to_a_scalar(*trees.flatten_arrays(tree)) == up_to_a_scalar(*trees.flatten(tree))

@@ -30,7 +30,7 @@ class Chunks:
     """The inputs of a map, and where they are cut. That depends on the data alone."""
 
     def __init__(self, call: str, arrays: Sequence[Any], chunk_rows: int | None) -> None:
-        leaves, self._structure = trees.flatten(tuple(arrays))
+        leaves, self._structure = trees.flatten_arrays(tuple(arrays))
         if not leaves:
             raise InvalidArgumentError(f"{call} needs at least one array after the function")
         self.inputs: list[Array] = []

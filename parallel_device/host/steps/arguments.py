@@ -110,22 +110,32 @@ class Arguments:
 
     def _take_apart(self, value: Any, key: int | str) -> tuple[list[_Source], Structure]:
         leaves, structure = [value], None
-        if not isinstance(value, _DATA) and self._holds_data(value):
+        if not isinstance(value, _DATA):
             # A container without data is a leaf here, so that it arrives as itself.
-            leaves, structure = optree.tree_flatten(value, lambda x: not self._holds_data(x))
+            leaves, containers = optree.tree_flatten(value, lambda x: not self._holds_data(x))
+            structure = None if containers.is_leaf() else containers
         sources: list[_Source] = []
         for index, leaf in enumerate(leaves):
             try:
                 sources.append(self._source(localized(leaf)))
             except UnfitLeafError as unfit:
-                raise InvalidArgumentError(f"{self._name(key, structure, index)} {unfit}") from None
-            if self._placement == "warn" and isinstance(leaf, np.ndarray):
-                warnings.warn(
-                    f"{self._name(key, structure, index)} is a plain array, "
-                    f"{describe(leaf)}, and is replicated on every device. {_PLACE_IT}",
-                    stacklevel=stacks.warning_level(),
-                )
+                where = self._names(key, structure)[index]
+                raise InvalidArgumentError(f"{where} {unfit}") from None
+        if self._placement == "warn":
+            self._warn_of_plain_arrays(leaves, key, structure)
         return sources, structure
+
+    def _warn_of_plain_arrays(
+        self, leaves: list[Any], key: int | str, structure: Structure
+    ) -> None:
+        plain = [index for index, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)]
+        names = self._names(key, structure) if plain else []
+        for index in plain:
+            warnings.warn(
+                f"{names[index]} is a plain array, {describe(leaves[index])}, "
+                f"and is replicated on every device. {_PLACE_IT}",
+                stacklevel=stacks.warning_level(),
+            )
 
     def _source(self, leaf: Any) -> _Source:
         core = self._core
@@ -150,8 +160,10 @@ class Arguments:
     def _holds_data(self, value: Any) -> bool:
         if type(value) in SCALARS:
             return False
+        if isinstance(value, _DATA):
+            return True
         try:
-            leaves = optree.tree_leaves(value)
+            leaves = optree.tree_leaves(value, trees.is_list_of_scalars)
         except RecursionError:  # it contains itself, so it is no tree
             return False
         kinds = set(map(type, leaves))
@@ -183,12 +195,12 @@ class Arguments:
             return columns[0]
         return [structure.unflatten(leaves) for leaves in zip(*columns, strict=True)]
 
-    def _name(self, key: int | str, structure: Structure, index: int) -> str:
-        """`args[1]["w"] (params of train)`."""
+    def _names(self, key: int | str, structure: Structure) -> list[str]:
+        """For each leaf, such as `args[1]["w"] (params of train)`."""
         if isinstance(key, str):
-            return trees.path(f'kwargs["{key}"]', structure, index)
-        where = trees.path(f"args[{key}]", structure, index)
+            return trees.paths(f'kwargs["{key}"]', structure)
+        paths = trees.paths(f"args[{key}]", structure)
         with contextlib.suppress(TypeError, ValueError, IndexError, AttributeError):
             parameter = list(inspect.signature(self._fn).parameters)[key]
-            return f"{where} ({parameter} of {self._fn.__name__})"
-        return where
+            return [f"{path} ({parameter} of {self._fn.__name__})" for path in paths]
+        return paths

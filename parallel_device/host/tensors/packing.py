@@ -61,23 +61,30 @@ def unpack(core: Core, tree: Any, *, fetch: bool = True) -> list[Any]:
 
 def own_tensors(core: Core, tree: Any, call: str) -> tuple[list[ParallelTensor], Structure]:
     """Flatten the argument `x` of `call`, whose leaves must be tensors of `core`."""
-    leaves, structure = trees.flatten(tree)
+    leaves, structure = trees.flatten_arrays(tree)
     for index, leaf in enumerate(leaves):
         if type(leaf) is not ParallelTensor or leaf._core is not core:
-            leaf = leaves[index] = localized(leaf)
-            where = f"in {call}, {trees.path('x', structure, index)}"
-            if type(leaf) is not ParallelTensor:
-                raise InvalidArgumentError(
-                    f"{where} is {checks.shown(leaf)}, not a ParallelTensor. "
-                    "Pass what execute, split, replicate or pack returned, a variable's .value "
-                    "or a future's .result()."
-                )
-            if leaf._core is not core:
-                raise InvalidArgumentError(
-                    f"{where} is a tensor of another ParallelDevice, {leaf.device!r}. "
-                    f"Call {call} on its own .device."
-                )
+            try:
+                leaves[index] = _own_tensor(core, localized(leaf), call)
+            except UnfitLeafError as unfit:
+                where = trees.path("x", structure, index)
+                raise InvalidArgumentError(f"in {call}, {where} {unfit}") from None
     return leaves, structure
+
+
+def _own_tensor(core: Core, leaf: Any, call: str) -> ParallelTensor:
+    if type(leaf) is not ParallelTensor:
+        raise UnfitLeafError(
+            f"is {checks.shown(leaf)}, not a ParallelTensor. "
+            "Pass what execute, split, replicate or pack returned, a variable's .value "
+            "or a future's .result()."
+        )
+    if leaf._core is not core:
+        raise UnfitLeafError(
+            f"is a tensor of another ParallelDevice, {leaf.device!r}. "
+            f"Call {call} on its own .device."
+        )
+    return leaf
 
 
 def tensor_of(core: Core, column: Sequence[Any], copy: bool = False) -> ParallelTensor:

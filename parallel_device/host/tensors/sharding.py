@@ -35,7 +35,7 @@ def split(core: Core, x: Any, axis: int, over: Over, copy: bool) -> Any:
             pieces.append(arrays.take(whole, along, *bounds))
         return make_tensor(core, pieces)
 
-    return map_leaves(split_leaf, *trees.flatten(x), "split")
+    return map_leaves(split_leaf, *trees.flatten_arrays(x), "split")
 
 
 def replicate(core: Core, x: Any, copy: bool) -> Any:
