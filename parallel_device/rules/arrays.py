@@ -6,12 +6,11 @@ work of filling them is added to `jobs`, which may run in any order and on any t
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from parallel_device.rules.leaves import SCALARS, Array, Leaf
 
@@ -79,29 +78,6 @@ def slices(arrays: Sequence[Array]) -> Iterable[Sequence[Array]]:
     pieces = [slice(start, start + size) for start in range(head, first.size, size)]
     flat = [array.ravel() for array in arrays]
     return [[array[piece] for array in flat] for piece in pieces + [slice(head)] * bool(head)]
-
-
-def owner(array: Array) -> Array | None:
-    """The array that allocated this one's memory. `None` for foreign memory, such as a file's."""
-    base = array if array.base is None else array.base
-    return base if isinstance(base, np.ndarray) and base.flags.owndata else None
-
-
-def may_alias(one: Array, other: Array) -> bool:
-    """As `np.may_share_memory`, which misses two maps of one file."""
-    return (owner(one) is None and owner(other) is None) or np.may_share_memory(one, other)
-
-
-def overlaps(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
-    """The pairs of indices, lower first, of arrays that have an element in common."""
-    # A sweep by address, since a tree may have too many leaves to try every pair.
-    reaching: list[tuple[int, int]] = []
-    for (start, stop), index in sorted((byte_bounds(a), i) for i, a in enumerate(arrays)):
-        reaching = [(end, other) for end, other in reaching if end > start]
-        for _, other in reaching:
-            if np.shares_memory(arrays[index], arrays[other]):
-                yield min(index, other), max(index, other)
-        reaching.append((stop, index))
 
 
 def freeze(array: Array) -> Array:

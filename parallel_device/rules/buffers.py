@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import arrays, trees
+from parallel_device.rules import aliasing, arrays, trees
 from parallel_device.rules.folding import fold_for
 from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe, is_phantom
 from parallel_device.rules.rule import Offer
@@ -56,7 +56,7 @@ def _may_overlap(written: list[_Use], read: list[_Use]) -> bool:
     """The quick test: False if each buffer lies in an allocation that nothing else here uses."""
     owners = []
     for array, _, _ in written + read:
-        if (owner := arrays.owner(array)) is None:
+        if (owner := aliasing.owner(array)) is None:
             return True
         owners.append(id(owner))
     taken = set(owners[: len(written)])
@@ -72,15 +72,16 @@ def _resolve(offers: Sequence[Offer], written: list[_Use], read: list[_Use]) -> 
     for use in read:
         if (view := _view(use)) not in buffers:
             inputs.setdefault(view, []).append(use)
-    groups = [[use] for use in buffers.values()] + list(inputs.values())
-    for first, second in arrays.overlaps([group[0][0] for group in groups]):
-        if second < len(buffers):
-            raise _overlap_error(offers, groups[first][0], groups[second][0])
-        if first < len(buffers) and groups[second]:
-            copy = groups[second][0][0].copy()
-            for _, position, index in groups[second]:
+    distinct = list(buffers.values())
+    book = aliasing.AddressBook([array for array, _, _ in distinct])
+    if pair := book.first_overlap():
+        raise _overlap_error(offers, *(distinct[index] for index in pair))
+    for uses in inputs.values():
+        array = uses[0][0]
+        if book.overlapping(array):
+            copy = array.copy()
+            for _, position, index in uses:
                 offers[position].leaves[index] = copy
-            groups[second] = []
 
 
 def _view(use: _Use) -> object:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device.rules import agreement, arrays
+from parallel_device.rules import agreement, aliasing, arrays
 from parallel_device.rules.arrays import Jobs
 from parallel_device.rules.leaves import SCALARS, Array, Leaf, UnfitLeafError
 from parallel_device.rules.operators import EXACT, KINDS, UFUNCS
@@ -76,7 +76,7 @@ class Fold:
         """Add jobs that fold the values into every target. A target may be one of the values."""
         count = len(targets)
         # Only the first two values are sure to be read before the total is written.
-        direct = not any(arrays.may_alias(targets[0], value) for value in values[2:])
+        direct = not any(aliasing.may_alias(targets[0], value) for value in values[2:])
         for piece in arrays.slices([*targets, *values]):
             jobs.append(
                 functools.partial(self._slice, piece[:count], piece[count:], weights, direct)

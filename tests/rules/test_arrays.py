@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 
@@ -80,17 +78,3 @@ def test_a_kind_of_stand_in_makes_its_own_zeros_and_joins():
 
     assert arrays.zeros_like(Noting(2)) == ("zeros", (2,))
     assert arrays.join([Noting(2), Noting(3)], 0, []) == ("joined", [5])
-
-
-def test_overlaps_are_the_pairs_that_share_an_element():
-    memory = np.empty(30)
-    for rng, n in cases():
-        views = [memory[start :: rng.integers(1, 4)][:5] for start in rng.integers(0, 30, n + 2)]
-        pairs = itertools.combinations(range(len(views)), 2)
-        expected = [(i, j) for i, j in pairs if np.shares_memory(views[i], views[j])]
-        assert sorted(arrays.overlaps(views)) == expected
-
-
-def test_any_two_arrays_in_foreign_memory_may_alias():
-    foreign = [np.frombuffer(bytearray(8)) for _ in range(2)]
-    assert arrays.may_alias(*foreign) and not arrays.may_alias(foreign[0], np.empty(1))

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError, MismatchError
+from parallel_device.host.map.given_output import GivenOutput
 from parallel_device.rules import agreement, arrays, folding, trees
 from parallel_device.rules.agreement import DisagreementError
-from parallel_device.rules.leaves import Array, Leaf, UnfitLeafError, as_leaf, describe
+from parallel_device.rules.leaves import Array, Leaf, UnfitLeafError, describe
 from parallel_device.rules.operators import checked_operator
 from parallel_device.rules.rule import QUIET
 from parallel_device.rules.trees import Structure
@@ -69,15 +70,10 @@ class Output(ChunkResults):
         self._lock = threading.Lock()  # guards the making of `_form`
         # The arrays, their structure, and what messages call the source of their form.
         self._form: tuple[list[Array], Structure, str] | None = None
+        self._given: GivenOutput | None = None
         if out is not None:
-            buffers, structure = trees.flatten(out)
-            for index, buffer in enumerate(buffers):
-                try:
-                    _require_fit_output(buffer, rows, inputs, buffers[:index])
-                except UnfitLeafError as unfit:
-                    where = trees.path("out", structure, index)
-                    raise InvalidArgumentError(f"in map, {where} {unfit}") from None
-            self._form = buffers, structure, "out has"
+            self._given = GivenOutput(out, rows, inputs)
+            self._form = self._given.buffers, self._given.structure, "out has"
 
     def add(self, chunk: Chunk) -> None:
         rows, leaves, structure = chunk
@@ -103,7 +99,7 @@ class Output(ChunkResults):
                     "Nothing is cast or broadcast to fit: return one dtype and trailing shape."
                 )
             # It may be a view of an input that an earlier output is about to overwrite.
-            if any(arrays.may_alias(leaf, earlier) for earlier in buffers[:index]):
+            if self._given and self._given.may_alias(leaf, before=index):
                 leaves[index] = leaf.copy()
         for leaf, buffer in zip(leaves, buffers, strict=True):
             buffer[rows.start : rows.stop] = leaf
@@ -176,26 +172,3 @@ def _require_structure(
 
 def _describe_row(array: Array) -> str:
     return f"{array.dtype}{list(array.shape[1:])}"
-
-
-def _require_fit_output(
-    buffer: Any, rows: int, inputs: Sequence[Array], earlier: Sequence[Array]
-) -> None:
-    if not isinstance(buffer, np.ndarray) or not buffer.flags.writeable:
-        raise UnfitLeafError("must be a writable array. Open a memory map with mode 'r+' or 'w+'.")
-    as_leaf(buffer)
-    if buffer.shape[:1] != (rows,):
-        raise UnfitLeafError(f"is {describe(buffer)}, but the inputs have {rows} rows.")
-    if any(arrays.overlaps([*earlier, buffer])):
-        raise UnfitLeafError("shares memory with another output. Give each its own array.")
-    for x in inputs:
-        # Writing row i over row i of an input is safe, since one chunk has both.
-        if np.shares_memory(buffer, x) and (
-            (rows > 1 and buffer.strides[0] != x.strides[0])
-            or np.shares_memory(buffer[:1], x[1:])
-            or np.shares_memory(buffer[1:], x[:1])
-        ):
-            raise UnfitLeafError(
-                "overlaps other rows of an input, which chunks may not have read yet. "
-                "Write to a separate array, or to the same rows."
-            )

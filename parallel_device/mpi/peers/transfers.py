@@ -11,7 +11,7 @@ from parallel_device.mpi.peers import pieces
 from parallel_device.mpi.peers.links import Link
 from parallel_device.mpi.peers.network import Transfer, as_bytes
 from parallel_device.mpi.peers.pieces import Piece, Source
-from parallel_device.rules import arrays, assertions, movements, reductions
+from parallel_device.rules import aliasing, arrays, assertions, movements, reductions
 from parallel_device.rules.folding import Fold
 from parallel_device.rules.leaves import Array
 from parallel_device.rules.rule import Offer, check, compute
@@ -178,7 +178,7 @@ class _Reduction:
             return result
         terms, weights = reductions.weighted(values, self._weights)
         # Only the first two values are sure to be read before the total is written.
-        if position > 1 and arrays.may_alias(target, x):
+        if position > 1 and aliasing.may_alias(target, x):
             target[...] = fold.whole(terms, weights)
         else:
             fold.into(target, terms, weights)
