@@ -36,7 +36,7 @@ def flatten_arrays(tree: Any) -> tuple[list[Any], Structure]:
     parts, structure = optree.tree_flatten(tree, _begins_with_scalar)
     if not any(type(part) in _SEQUENCES for part in parts):
         return parts, None if structure.is_leaf() else structure
-    heads = [_head(part) for part in parts]
+    heads: Any = [_head(part) for part in parts]
     below = map(optree.tree_structure, heads)
     return optree.tree_leaves(heads), structure.transform(None, lambda _: next(below))
 

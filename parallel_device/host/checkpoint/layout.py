@@ -1,8 +1,9 @@
 """How a tensor's components make up one whole array, on any mesh."""
 
+import bisect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -15,6 +16,8 @@ from parallel_device.rules.mesh import Group, Mesh
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[tuple[int, int], ...]
 """A part of an array: where it starts and stops along each axis."""
+Grid: TypeAlias = Sequence[Sequence[int]]
+"""An array cut into boxes: along each axis, where they start, and where the last one stops."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,8 @@ def cut(layout: Layout, mesh: Mesh, shape: Shape) -> list[Box]:
 
 def join(
     layout: Layout, mesh: Mesh, shapes: Sequence[Shape], contents: Sequence[object]
-) -> tuple[Shape, dict[Box, int]]:
-    """The shape of the whole array, and a rank that holds each of its parts.
+) -> tuple[Grid, dict[Box, int]]:
+    """How the components make up the whole array, and a rank that holds each of its parts.
 
     `contents` are equal for the components that are equal.
     """
@@ -111,7 +114,18 @@ def join(
                 f"is not {layout}: its components on ranks {holders[box]} and {rank} differ. "
                 "Give the layout that it has, or find where they part with assert_replicated."
             )
-    return tuple(edge[-1] for edge in edges), holders
+    return edges, holders
+
+
+def boxes_that_meet(grid: Grid, box: Box) -> Iterator[Box]:
+    """The boxes of the grid that have an element in common with `box`."""
+    sides = []
+    for edges, (start, stop) in zip(grid, box, strict=True):
+        around = edges[bisect.bisect_right(edges, start) - 1 : bisect.bisect_left(edges, stop) + 1]
+        sides.append(
+            [(a, b) for a, b in itertools.pairwise(around) if max(a, start) < min(b, stop)]
+        )
+    return itertools.product(*sides)
 
 
 def _groups(layout: Layout, mesh: Mesh, ndim: int) -> list[list[Group]]:

@@ -10,7 +10,15 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from parallel_device.host.checkpoint import folder, outline
-from parallel_device.host.checkpoint.layout import Box, Layout, cut, join, whole
+from parallel_device.host.checkpoint.layout import (
+    Box,
+    Grid,
+    Layout,
+    boxes_that_meet,
+    cut,
+    join,
+    whole,
+)
 from parallel_device.host.checkpoint.manifest import Record
 from parallel_device.host.checkpoint.saving import naming, with_values
 from parallel_device.host.checkpoint.shards import Reader, Stored, can_exist
@@ -31,6 +39,7 @@ class _Source:
 
     box: Box
     dtype: np.dtype[Any]
+    grid: Grid
     parts: Mapping[Box, Stored]
     first: int = 0  # the lowest rank that gets this same component
 
@@ -72,13 +81,14 @@ def _sources(record: Record, given: Layout | None, old: Mesh, new: Mesh) -> list
             f"was saved on the mesh {old.axes} without a layout, so it cannot be cut for the mesh "
             f"{new.axes}. Pass layout= with pdev.Replicated() or pdev.Split(axis) for it."
         )
-    shape, holders = join(before, old, [each.shape for each in stored], stored)
+    grid, holders = join(before, old, [each.shape for each in stored], stored)
+    shape = tuple(edges[-1] for edges in grid)
     if not can_exist(shape, stored[0].dtype):
         raise UnfitLeafError(f"is not {before}: its components together are too large an array.")
     parts = {box: stored[rank] for box, rank in holders.items()}
     boxes = cut(after, new, shape)
     return [
-        _Source(box, stored[0].dtype, parts, first)
+        _Source(box, stored[0].dtype, grid, parts, first)
         for box, first in zip(boxes, _firsts(boxes), strict=True)
     ]
 
@@ -91,11 +101,13 @@ def _firsts(values: list[Any]) -> list[int]:
 
 def _as_stored(stored: Stored, first: int = 0) -> _Source:
     box = whole(stored.shape)
-    return _Source(box, stored.dtype, {box: stored}, first)
+    grid = [[0, length] for length in stored.shape]
+    return _Source(box, stored.dtype, grid, {box: stored}, first)
 
 
 def _read(reader: Reader, source: _Source) -> Array:
-    return reader.read(source.box, source.dtype, source.parts)
+    needed = {place: source.parts[place] for place in boxes_that_meet(source.grid, source.box)}
+    return reader.read(source.box, source.dtype, needed)
 
 
 # The rest is device code.

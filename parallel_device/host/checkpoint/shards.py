@@ -136,10 +136,10 @@ class Reader(contextlib.ExitStack):
         self._open: dict[str, zipfile.ZipFile] = {}
 
     def read(self, box: Box, dtype: np.dtype[Any], parts: Mapping[Box, Stored]) -> Array:
-        """A new array with the part `box` of the whole that `parts` make up."""
+        """A new array with the part `box` of a whole, from the `parts` of it that meet the box."""
         array: Array = np.ndarray(shape_of(box), dtype)  # `np.empty` would widen "S0" to "S1"
         for place, stored in parts.items():
-            if stored.nbytes and _common(box, place) is not None:
+            if stored.nbytes:
                 try:
                     self._copy(stored, place, _raw(array), box)
                 except (PermissionError, MemoryError):
