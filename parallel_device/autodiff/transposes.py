@@ -12,10 +12,11 @@ import autograd.numpy as anp
 import numpy as np
 
 from parallel_device.autodiff.tape import add_rows
-from parallel_device.rules import arrays
+from parallel_device.rules import arrays, exchanges
+from parallel_device.rules.exchanges import AllToAll
 from parallel_device.rules.leaves import Leaf
 from parallel_device.rules.mesh import Over
-from parallel_device.rules.movements import AllGather, AllToAll, Permute, Shift
+from parallel_device.rules.movements import AllGather, Permute, Shift
 from parallel_device.rules.reductions import ALL_REDUCE, ReduceScatter
 from parallel_device.rules.rule import Rule
 from parallel_device.runtime.failures.stacks import Site
@@ -104,11 +105,11 @@ def _all_gather(call: Forward, x: Leaf, g: Leaf) -> Leaf:
 def _all_to_all(call: Forward, x: Leaf, g: Leaf) -> Leaf:
     split, concat = call.rule.split_axis % x.ndim, call.rule.concat_axis % x.ndim
     if split == concat:
-        sent = call.own or arrays.even_counts(x.shape[split], call.size)
-        received = call.run(AllToAll(0, 0), np.array(sent))
+        sent = call.own or exchanges.even(x.shape[split], call.size)
+        received = call.run(AllToAll(0, 0), np.array(exchanges.as_lengths(sent, call.size)))
     else:
         received = call.run(AllGather(0), x.shape[concat])
-    return call.run(AllToAll(concat, split), g, received.tolist())
+    return call.run(AllToAll(concat, split), g, exchanges.as_counts(received.tolist()))
 
 
 def _halo(call: Forward, x: Leaf, g: Leaf) -> Leaf:

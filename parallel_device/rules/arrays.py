@@ -8,10 +8,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from parallel_device.rules import memory
 from parallel_device.rules.leaves import SCALARS, Array, Leaf
 
 Jobs: TypeAlias = list[Callable[[], object]]
@@ -22,9 +24,10 @@ SOLO_BYTES = 4 << 20
 """Up to this much reading and writing, waking a second thread costs more than it saves."""
 SLICE_BYTES = 2 << 20
 """The most that one job takes on."""
-ALIGNED_BYTES = 64 << 10
+ALIGNED_BYTES = 128 << 10
 """From this size on, results start on a cache line. Vector stores are then a third faster."""
 _LINE_BYTES = 64
+_nbytes = attrgetter("nbytes")
 
 
 def even_counts(length: int, parts: int) -> list[int]:
@@ -94,9 +97,9 @@ def allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[Array, Array]:
         array = np.empty(shape, dtype)
         window = array.view()
         return freeze(array), window
-    memory = np.empty(nbytes + _LINE_BYTES, np.uint8)
-    window = np.ndarray(shape, dtype, memory, _to_next_line(memory))
-    freeze(memory)
+    block = memory.take(nbytes + _LINE_BYTES)
+    window = np.ndarray(shape, dtype, block, _to_next_line(block))
+    freeze(block)
     return freeze(window.view()), window
 
 
@@ -129,17 +132,17 @@ def zeros_like(leaf: Leaf, shape: Sequence[int] | None = None) -> Leaf:
     return freeze(zeros(leaf.shape if shape is None else shape, leaf.dtype))
 
 
-def join(parts: Sequence[Leaf], axis: int, jobs: Jobs) -> Leaf:
-    """`np.concatenate`, in C order whatever the layout of the parts."""
+def join(parts: Sequence[Leaf], axis: int, jobs: Jobs | None = None) -> Leaf:
+    """`np.concatenate`, in C order whatever the layout of the parts. Without `jobs`, at once."""
+    first = parts[0]
+    if isinstance(first, np.ndarray) and (jobs is None or sum(map(_nbytes, parts)) <= LARGE_BYTES):
+        return freeze(np.ascontiguousarray(np.concatenate(parts, axis, dtype=first.dtype)))
     counts = [part.shape[axis] for part in parts]
-    shape = list(parts[0].shape)
+    shape = list(first.shape)
     shape[axis] = sum(counts)
-    if not isinstance(parts[0], np.ndarray):
-        return parts[0]._joined(parts, axis, shape)
-    array, window = allocate(shape, parts[0].dtype)
-    if array.nbytes <= LARGE_BYTES:
-        np.concatenate(parts, axis, out=window)
-    else:
-        for target, part in zip(cut(window, axis, counts), parts, strict=True):
-            fill(target, part, jobs)
+    if jobs is None or not isinstance(first, np.ndarray):
+        return first._joined(parts, axis, shape)
+    array, window = allocate(shape, first.dtype)
+    for target, part in zip(cut(window, axis, counts), parts, strict=True):
+        fill(target, part, jobs)
     return array

@@ -12,7 +12,7 @@ from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.rule import Computation, Rule
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Barrier(Rule):
     """Nothing but the meeting itself."""
 
@@ -24,7 +24,7 @@ class Barrier(Rule):
         return [None] * computation.size
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class AssertReplicated(Rule):
     """`all(np.array_equal(x, xs[0], equal_nan=True) for x in xs)`."""
 

@@ -3,21 +3,15 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import agreement, arrays, trees
-from parallel_device.rules.agreement import DisagreementError
+from parallel_device.rules import agreement, arrays
 from parallel_device.rules.arrays import Jobs
-from parallel_device.rules.leaves import Array, Leaf, UnfitLeafError
+from parallel_device.rules.leaves import Array, Leaf
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.rule import Computation, Rule
-
-_Cuts: TypeAlias = tuple[int, int, list[list[int]]]
-"""The axis to split, the axis to join, and the lengths into which each member cuts."""
 
 
 def joinable(column: Sequence[Leaf], axis: int) -> tuple[Sequence[Array], int]:
@@ -28,11 +22,12 @@ def joinable(column: Sequence[Leaf], axis: int) -> tuple[Sequence[Array], int]:
     return parts, agreement.same_shape_but_along(parts, axis)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Broadcast(Rule):
     """`[xs[root]] * n`."""
 
     name = "broadcast"
+    has_root = True
     root: int
 
     def giver(self) -> int:
@@ -44,7 +39,7 @@ class Broadcast(Rule):
         return [arrays.snapshot(column[0], computation.jobs)] * computation.size
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Scatter(Broadcast):
     """`np.array_split(xs[root], n, axis)`."""
 
@@ -60,75 +55,39 @@ class Scatter(Broadcast):
         return arrays.shards(arrays.snapshot(column[0], computation.jobs), axis, computation.size)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class AllGather(Rule):
     """`[np.concatenate(xs, axis)] * n`."""
 
     name = "all_gather"
     axis: int
 
-    def check(
-        self, column: Sequence[Leaf], computation: Computation
-    ) -> tuple[Sequence[Array], int]:
-        return joinable(column, self.axis)
+    def check(self, column: Sequence[Leaf], computation: Computation) -> int | None:
+        """The axis, or `None` for scalars."""
+        axis = joinable(column, self.axis)[1]
+        return axis if agreement.shape(column[0]) else None
 
     def compute(
-        self, column: Sequence[Leaf], plan: tuple[Sequence[Array], int], computation: Computation
+        self, column: Sequence[Leaf], axis: int | None, computation: Computation
     ) -> Sequence[Leaf]:
-        parts, axis = plan
-        return [arrays.join(parts, axis, computation.jobs)] * computation.size
+        if axis is None:
+            column, axis = joinable(column, 0)
+        return [arrays.join(column, axis, computation.jobs)] * computation.size
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Gather(AllGather):
     """`np.concatenate(xs, axis)` on the root."""
 
     name = "gather"
+    has_root = True
     root: int
 
     def receiver(self) -> int:
         return self.root
 
 
-@dataclass(slots=True)
-class AllToAll(Rule):
-    """`[np.concatenate([pieces(x)[i] for x in xs], concat_axis) for i in range(n)]`."""
-
-    name = "all_to_all"
-    split_axis: int
-    concat_axis: int
-
-    def check(self, column: Sequence[Leaf], computation: Computation) -> _Cuts:
-        concat = agreement.same_shape_but_along(column, self.concat_axis, "concat_axis")
-        split = agreement.axis_of(column[0], self.split_axis, "split_axis")
-        counts = [
-            offer.own or arrays.even_counts(leaf.shape[split], computation.size)
-            for offer, leaf in zip(computation.offers, column, strict=True)
-        ]
-        if split != concat and any(row != counts[0] for row in counts):
-            raise DisagreementError(
-                "counts",
-                [f"counts={checks.shown(row)}" for row in counts],
-                "Where split_axis and concat_axis differ, every device must cut the same lengths.",
-            )
-        return split, concat, counts
-
-    def compute(
-        self, column: Sequence[Leaf], plan: _Cuts, computation: Computation
-    ) -> Sequence[Leaf]:
-        split, concat, counts = plan
-        before = (slice(None),) * split
-        ends = (list(itertools.accumulate(row, initial=0)) for row in counts)
-        sent = list(zip(column, ends, strict=True))
-        results: list[Leaf] = [None] * computation.size
-        for i, offer in enumerate(computation.offers):
-            if not offer.is_remote:
-                pieces = [leaf[(*before, slice(end[i], end[i + 1]))] for leaf, end in sent]
-                results[i] = arrays.join(pieces, concat, computation.jobs)
-        return results
-
-
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Permute(Rule):
     """`ys[destination] = xs[source]` for each pair, and zeros elsewhere."""
 
@@ -147,7 +106,7 @@ class Permute(Rule):
         )
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Shift(Rule):
     """`[xs[(i - offset) % n] for i in range(n)]`."""
 
@@ -198,28 +157,3 @@ def checked_pairs(pairs: Any, group: Group) -> tuple[tuple[int, int], ...]:
                 "Each device may send once and receive once."
             )
     return tuple(checked)
-
-
-def checked_counts(
-    counts: Any, group: Group, axis: int, leaves: Sequence[Leaf], structure: trees.Structure
-) -> list[int]:
-    """One member's `counts` for `all_to_all`, which must cut each of its leaves exactly."""
-    if isinstance(counts, np.ndarray):
-        counts = counts.tolist()
-    if not isinstance(counts, list | tuple | range) or len(counts) != group.size:
-        raise InvalidArgumentError(
-            f"counts must list {group.size} lengths, one for each device in the group, "
-            f"not {checks.shown(counts)}"
-        )
-    lengths = [checks.integer(count, "each of counts", least=0) for count in counts]
-    for index, leaf in enumerate(leaves):
-        try:
-            length = agreement.shape(leaf)[agreement.axis_of(leaf, axis, "split_axis")]
-            if length != sum(lengths):
-                raise UnfitLeafError(
-                    f"has length {length} along split_axis={axis}, but "
-                    f"counts={checks.shown(lengths)} adds up to {sum(lengths)}. Make them equal."
-                )
-        except UnfitLeafError as unfit:
-            raise InvalidArgumentError(f"{trees.path('x', structure, index)} {unfit}") from None
-    return lengths

@@ -9,14 +9,14 @@ import numpy as np
 
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import agreement, arrays, trees
+from parallel_device.rules.exchanges import AllToAll, Counts
 from parallel_device.rules.leaves import Array, Leaf, UnfitLeafError, as_leaf, describe
 from parallel_device.rules.mesh import Group
-from parallel_device.rules.movements import AllToAll
 from parallel_device.rules.rule import Computation, Rule
 from parallel_device.rules.trees import Structure
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Halo(Rule):
     """Each member's part of `np.pad(np.concatenate(xs, axis), width)`, `width` wider each way."""
 
@@ -70,7 +70,7 @@ class Halo(Rule):
         return pieces
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Route(AllToAll):
     """`all_to_all` of rows sorted by destination. Each member learns how many came from whom."""
 
@@ -80,12 +80,14 @@ class Route(AllToAll):
         return {}
 
     def prepare(self, computation: Computation) -> None:
-        received = zip(*(offer.own for offer in computation.offers), strict=True)
-        for offer, counts in zip(computation.offers, received, strict=True):
-            offer.reply = list(counts)
+        received: list[Counts] = [{} for _ in computation.offers]
+        for source, offer in enumerate(computation.offers):
+            offer.reply = received[source]
+            for to, count in offer.own.items():
+                received[to][source] = count
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class RouteBack(Route):
     """The way back. `number` says which of the group's routes in this step it belongs to."""
 
@@ -110,6 +112,13 @@ def checked_destinations(to: Any, group: Group) -> Array:
         row = int(np.argmax((array < 0) | (array >= group.size)))
         group.position(array[row], f"to[{row}]")
     return array.astype(np.intp)
+
+
+def counts_of(destinations: Array) -> Counts:
+    """How many rows go to each member."""
+    counts = np.bincount(destinations)
+    positions = np.flatnonzero(counts)
+    return dict(zip(positions.tolist(), counts[positions].tolist(), strict=True))
 
 
 def require_rows(leaves: Sequence[Leaf], structure: Structure, rows: int, because: str) -> None:

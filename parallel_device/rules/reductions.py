@@ -22,7 +22,7 @@ _FLOAT = np.dtype(float)
 _SAME_SHAPE = "Every device must pass the same shape. To join different lengths, use all_gather."
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Reduction(Rule):
     """A rule that folds the members' values with `op`."""
 
@@ -67,11 +67,12 @@ class Reduction(Rule):
         return [total] * computation.size
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class AllReduce(Reduction):
     """`[functools.reduce(ufunc, xs)] * n`."""
 
     name = "all_reduce"
+    is_elementwise = True
 
     def check_own(self, computation: Computation) -> None:
         weights = [offer.own for offer in computation.offers]
@@ -91,21 +92,22 @@ class AllReduce(Reduction):
 
 
 ALL_REDUCE = {op: AllReduce(op) for op in UFUNCS}
-"""One rule for each operator, so that the commonest call matches by identity."""
+"""The rule for each operator."""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Reduce(Reduction):
     """`functools.reduce(ufunc, xs)` on the root."""
 
     name = "reduce"
+    has_root = is_elementwise = True
     root: int
 
     def receiver(self) -> int:
         return self.root
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class ReduceScatter(Reduction):
     """`np.array_split(functools.reduce(ufunc, xs), n, axis)`."""
 
@@ -124,7 +126,7 @@ class ReduceScatter(Reduction):
         return arrays.shards(total, self.axis % total.ndim, computation.size)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Scan(Reduction):
     """`[functools.reduce(ufunc, xs[: i + 1]) for i in range(n)]`."""
 

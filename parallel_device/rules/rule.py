@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, ClassVar
 
@@ -26,7 +27,7 @@ QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Rule(ABC):
     """The meaning of one collective. Its fields are the options on which members must agree.
 
@@ -35,11 +36,14 @@ class Rule(ABC):
     """
 
     name: ClassVar[str]
+    has_root: ClassVar[bool] = False  # it has a `giver` or a `receiver`
+    is_elementwise: ClassVar[bool] = False  # and all who get a result get the same one
 
     def check(self, column: Sequence[Leaf], computation: Computation) -> Any:
         """Refuse a column that does not fit, or return a plan: whatever `compute` needs of this.
 
-        It never reads an array's elements, so phantoms do as well as arrays.
+        It never reads an array's elements, so phantoms do as well as arrays. The plan holds no
+        leaf, since it is remembered for later columns of the same dtype and shapes.
         """
         return None
 
@@ -66,6 +70,12 @@ class Rule(ABC):
     def options(self) -> dict[str, Any]:
         """The options by name."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+@functools.lru_cache(maxsize=1024)
+def rule_of(kind: Callable[..., Rule], *options: Hashable) -> Rule:
+    """`kind(*options)`, as one object for all members, so that their calls match by identity."""
+    return kind(*options)
 
 
 @dataclasses.dataclass(slots=True)
@@ -97,40 +107,6 @@ class Computation:
     has_out: bool  # some member gave buffers for its result
     weights: list[float] | None = None  # of a weighted mean
     index: int = 0  # of the leaf being computed
-
-
-def perform(offers: Sequence[Offer]) -> Jobs:
-    """`compute(check(offers))`, by a short way where each member gives one leaf and gets one."""
-    rule, label, column = offers[0].rule, offers[0].label, []
-    for offer in offers:
-        if offer.structure is not None or offer.own is not None or offer.out is not None:
-            break
-        [leaf] = offer.leaves
-        column.append(leaf)
-        kind = type(leaf)
-        if kind is not type(column[0]):
-            break
-        if leaf.dtype != column[0].dtype if kind is ndarray else kind not in SCALARS:
-            break
-        if (offer.rule is not rule and offer.rule != rule) or offer.label != label:
-            break
-    else:
-        if rule.giver() is None and rule.receiver() is None:
-            return perform_on(column, offers)
-    return compute(check(offers))
-
-
-def perform_on(column: list[Leaf], offers: Sequence[Offer]) -> Jobs:
-    """That short way, for offers that are known to agree. Their `leaves` are not read."""
-    rule = offers[0].rule
-    computation = Computation(offers, len(offers), None, [], [], False, False)
-    try:
-        results = rule.compute(column, rule.check(column, computation), computation)
-    except UnfitLeafError as unfit:
-        raise InvalidArgumentError(f"in {rule.name}, x {unfit}") from None
-    for position, offer in enumerate(offers):
-        offer.result = results[position]
-    return computation.jobs
 
 
 def check(offers: Sequence[Offer]) -> Computation:
@@ -194,7 +170,7 @@ def compute(computation: Computation) -> Jobs:
         for given, column, plan in computation.checked:
             row = rule.compute(column, plan, computation)
             if column is not given:
-                row = _in_kind(row, given if giver is None else [given[0]] * computation.size)
+                row = in_kind(row, given if giver is None else [given[0]] * computation.size)
             rows.append(row)
             computation.index += 1
     except DisagreementError as disagreement:
@@ -217,7 +193,7 @@ def _where(structure: Structure, index: int) -> str:
     return trees.path("x", structure, index) if structure else ""
 
 
-def _in_kind(results: Sequence[Leaf], given: Sequence[Leaf]) -> list[Leaf]:
+def in_kind(results: Sequence[Leaf], given: Sequence[Leaf]) -> list[Leaf]:
     """A member who gave a Python or a NumPy scalar gets a scalar result as the same kind."""
     row = list(results)
     for position, result in enumerate(results):

@@ -13,6 +13,7 @@ from parallel_device.rules.leaves import NUMBERS, SCALARS, Leaf, UnfitLeafError,
 Structure: TypeAlias = optree.PyTreeSpec | None
 """The containers around the leaves; `None` for a bare leaf, which skips all tree handling."""
 
+_is_array = np.ndarray.__instancecheck__  # optree takes five times as long to see that by itself
 _SEQUENCES = frozenset((list, tuple))
 _ALL_SCALARS = SCALARS | set(np.sctypeDict.values())  # Python's and NumPy's
 
@@ -21,7 +22,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves of `tree`, whatever they are, and its structure."""
     if type(tree) is np.ndarray or type(tree) in SCALARS:
         return [tree], None
-    leaves, structure = optree.tree_flatten(tree)
+    leaves, structure = optree.tree_flatten(tree, _is_array)
     return leaves, None if structure.is_leaf() else structure
 
 

@@ -61,7 +61,7 @@ class Clock:
 
 
 class CrowdedClock(Clock):
-    """The real clock of a step with many threads. A few are woken at once, and each wakes another."""
+    """The real clock of a step with many threads. A few are woken, and each wakes another."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # guards both fields below

@@ -19,10 +19,10 @@ from device_thread.errors import (
     Precedence,
     precedence,
 )
-from device_thread.gate import Gate
+from device_thread.gate import WOKEN_AT_ONCE, Gate
 from device_thread.thread import SHORT_GRACE
 from parallel_device.rules.topology import Topology
-from parallel_device.runtime.clock import REAL_CLOCK, Clock
+from parallel_device.runtime.clock import REAL_CLOCK, Clock, CrowdedClock
 from parallel_device.runtime.failures import diagnosis, stacks
 from parallel_device.runtime.failures.records import CallRecord, MemberRecord
 from parallel_device.runtime.matching.matcher import LocalMatcher, Matcher
@@ -58,6 +58,8 @@ class Step(Waits):
         enclosing: Member | None,
     ) -> None:
         super().__init__(config.topology)
+        if config.topology.size > WOKEN_AT_ONCE:
+            self.clock = CrowdedClock()
         self.config = config
         self.timeout = timeout
         self.enclosing = enclosing  # the device whose code started this step, if any

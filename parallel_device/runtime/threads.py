@@ -10,12 +10,11 @@ import numpy as np
 from loguru import logger
 
 from device_thread import DeviceThread, UnavailableError
-from device_thread.gate import WOKEN_AT_ONCE
 from device_thread.thread import post_each
+from parallel_device.rules import memory
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime import blas
 from parallel_device.runtime.backend import Backend
-from parallel_device.runtime.clock import CrowdedClock
 from parallel_device.runtime.step import Member, Step
 
 # glibc hands freed memory back to the system once there is twice as much of it as the largest block
@@ -44,8 +43,6 @@ class ThreadBackend(Backend):
 
     def launch(self, step: Step) -> None:
         self._fill_gaps()
-        if len(step.members) > WOKEN_AT_ONCE:
-            step.use_clock(CrowdedClock())
         threads = [self._threads[member.rank] for member in step.members]
         post_each(threads, list(map(self._job, threads, step.members)))
 
@@ -72,6 +69,7 @@ class ThreadBackend(Backend):
                 thread.close()
         finally:
             blas.limit.release(self)
+            memory.release()
 
     def signal_close(self) -> None:
         # Dropping a `DeviceThread` ends it. The BLAS limit needs a lock, so a worker releases it.
@@ -79,6 +77,7 @@ class ThreadBackend(Backend):
             thread.post(partial(blas.limit.release, self))
         self._threads.clear()
         self._initialized.clear()
+        memory.release()
 
     def _job(self, thread: DeviceThread, member: Member) -> Callable[[], None]:
         if self._initializer is None or thread in self._initialized:

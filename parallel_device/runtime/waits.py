@@ -42,7 +42,7 @@ class Waits:
         self._unfinished = 0
         self._parked: dict[int, Wait] = {}  # by rank; whoever removes one owes it the wake-up
         self._blocked: dict[int, Wait] = {}  # those of them that only a sibling can end
-        self._hoping: dict[int, list[int]] = {}  # for a rank, those who have had it among their hopes
+        self._hoping: dict[int, list[int]] = {}  # for a rank, those who have hoped for it
 
     # What a device does with its own operations
 

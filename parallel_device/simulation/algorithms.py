@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parallel_device.rules import agreement, arrays
+from parallel_device.rules import agreement, exchanges
 from parallel_device.rules.leaves import Array, size_in_bytes
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.rule import Offer
@@ -33,6 +33,8 @@ class Planner:
         """A collective whose members' offers have been checked."""
         rule: Any = offers[0].rule
         sizes = [sum(map(size_in_bytes, offer.leaves)) for offer in offers]
+        if isinstance(rule, exchanges.AllToAll):
+            return [self._links.exchange(np.array(group.ranks), *_all_to_all(rule, offers))]
         if rule.name in _DIRECT:
             ranks = np.array(group.ranks)
             sources, targets, sent = _DIRECT[rule.name](rule, offers, np.array(sizes, float))
@@ -154,23 +156,28 @@ def _gather(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
 
 
 def _scatter(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
-    return rule.root, np.arange(len(offers)), _pieces(offers[rule.root], rule.axis, len(offers))
+    return rule.root, *_pieces(offers[rule.root], rule.axis, len(offers), every=True)
 
 
-def _all_to_all(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
-    sent = np.array([_pieces(offer, rule.split_axis, len(offers)) for offer in offers])
-    sources, targets = np.indices(sent.shape).reshape(2, -1)
-    return sources, targets, sent.ravel()
+def _all_to_all(rule: Any, offers: Sequence[Offer]) -> _Messages:
+    """Those that are not empty."""
+    targets, sent = zip(*(_pieces(o, rule.split_axis, len(offers)) for o in offers), strict=True)
+    sources = np.repeat(np.arange(len(offers)), list(map(len, targets)))
+    return sources, np.concatenate(targets), np.concatenate(sent)
 
 
-def _pieces(offer: Offer, axis: int, count: int) -> Array:
-    """The bytes that one member has for each member."""
-    total = np.zeros(count)
-    for leaf in offer.leaves:
-        length = leaf.shape[axis]
-        lengths = offer.own or arrays.even_counts(length, count)
-        total += np.array(lengths) * (leaf.nbytes / (length or 1))
-    return total
+def _pieces(offer: Offer, axis: int, count: int, every: bool = False) -> tuple[Array, Array]:
+    """The members for whom one member has something, or `every` one, and the bytes for each."""
+    rows = [(leaf.shape[axis], leaf.nbytes / (leaf.shape[axis] or 1)) for leaf in offer.leaves]
+    if offer.own is not None:
+        row_bytes = sum(nbytes for _, nbytes in rows)
+        return np.array([*offer.own], int), np.array([*offer.own.values()], float) * row_bytes
+    longest = max((length for length, _ in rows), default=0)
+    targets = np.arange(count if every else min(count, longest))
+    total = np.zeros(len(targets))
+    for length, nbytes in rows:
+        total += (length // count + (targets < length % count)) * nbytes
+    return targets, total
 
 
 def _permute(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
@@ -197,9 +204,6 @@ def _halo(rule: Any, offers: Sequence[Offer], sizes: Array) -> _Messages:
 _DIRECT: dict[str, Callable[[Any, Sequence[Offer], Array], _Messages]] = {
     "gather": _gather,
     "scatter": _scatter,
-    "all_to_all": _all_to_all,
-    "route": _all_to_all,
-    "route's back": _all_to_all,
     "permute": _permute,
     "shift": _shift,
     "halo": _halo,

@@ -34,8 +34,24 @@ class Links:
         self, sources: ArrayLike, targets: ArrayLike, sizes: ArrayLike, rounds: int = 1
     ) -> Phase:
         """`rounds` times over, each source sends so many bytes to its target, all at once."""
-        cluster, count = self.cluster, len(self.nodes)
         source, target, size = np.broadcast_arrays(np.atleast_1d(sources), targets, sizes)
+        return self._phase(source, target, size, self._busy(size), rounds)
+
+    def exchange(self, ranks: Array, sources: Array, targets: Array, sizes: Array) -> Phase:
+        """Each of `ranks` sends to each other one: these bytes, by position, or an empty message.
+
+        A few messages for each rank stand for all the empty ones. One to its neighbour keeps the
+        links as busy. Those to the lowest and the highest rank have the longest latency.
+        """
+        own, idle = np.sort(ranks), self._busy(np.zeros(len(ranks)))
+        source = np.concatenate([ranks[sources], own, own, own])
+        ends = np.repeat(own[[0, -1]], len(own))
+        target = np.concatenate([ranks[targets], np.roll(own, 1), ends])
+        busy = np.concatenate([self._busy(sizes) - idle[0], idle * (len(own) - 1), 0 * ends])
+        return self._phase(source, target, np.pad(sizes, (0, 3 * len(own))), busy, 1)
+
+    def _phase(self, source: Array, target: Array, size: Array, busy: Array, rounds: int) -> Phase:
+        cluster, count = self.cluster, len(self.nodes)
         remote = source != target
         source, target, size = source[remote], target[remote], size[remote].astype(float)
         if not len(source) or not rounds:
@@ -44,7 +60,7 @@ class Links:
         slowdown = np.maximum(self._slowdowns[source], self._slowdowns[target])
         latencies = np.where(crosses, cluster.node_latency or cluster.latency, cluster.latency)
 
-        on_device = self._busy(size)
+        on_device = busy[remote]
         on_node = size[crosses] / (cluster.node_bandwidth or cluster.bandwidth)
         out_and_in = (
             (source, on_device * self._slowdowns[source]),
@@ -54,10 +70,10 @@ class Links:
         )
         used = np.concatenate([ends + i * count for i, (ends, _) in enumerate(out_and_in)])
         links, which = np.unique(used, return_inverse=True)
-        busy = np.bincount(which, np.concatenate([seconds for _, seconds in out_and_in]))
-        longest = float(busy.max())
+        load = np.bincount(which, np.concatenate([seconds for _, seconds in out_and_in]))
+        longest = float(load.max())
         shares = (
-            dict(zip(links.tolist(), (busy / longest).tolist(), strict=True)) if longest else {}
+            dict(zip(links.tolist(), (load / longest).tolist(), strict=True)) if longest else {}
         )
         senders, which = np.unique(source, return_inverse=True)
         latency = float((latencies * slowdown).max())

@@ -42,7 +42,7 @@ class Turns:
         self.ready: dict[int, float] = {}  # by rank, when each goes on; perhaps never
         self._soon: deque[Callable[[], None]] = deque()
         self._scheduler = scheduler
-        self._stopped = False
+        self._stopped = self._is_cut_short = False
 
     def make_ready(self, seat: Seat, at: float) -> None:
         """Let a member go on at a virtual time. Once the step has stopped, none waits for later."""
@@ -62,9 +62,12 @@ class Turns:
     def stop(self) -> None:
         """Cut short every timer and transfer."""
         with self.lock:
+            if self._is_cut_short:
+                return
             self._stopped, self.deadline, self.network = True, math.inf, Network()
             for rank, at in list(self.ready.items()):
                 self.make_ready(self.seats[rank], at)
+            self._is_cut_short = True  # last, so that a call after Ctrl-C finishes the job
 
     def begin(self) -> None:
         """Hand out the first turn, unless that has been done."""

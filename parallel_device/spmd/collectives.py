@@ -13,10 +13,11 @@ import numpy as np
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import assertions, buffers, movements, reductions
+from parallel_device.rules import assertions, buffers, exchanges, movements, reductions
 from parallel_device.rules.leaves import Array, local
 from parallel_device.rules.mesh import Over
 from parallel_device.rules.operators import checked_operator
+from parallel_device.rules.rule import rule_of
 from parallel_device.runtime.operation import Operation
 from parallel_device.spmd.group_call import GroupCall
 from parallel_device.spmd.operations import startable
@@ -68,7 +69,7 @@ def reduce(
 ) -> Operation[Any]:
     """As `all_reduce`, but only the member `root` gets the total. The others get `None`."""
     group = call.join(over, label)
-    rule = reductions.Reduce(checked_operator(op), group.position(root, "root"))
+    rule = rule_of(reductions.Reduce, checked_operator(op), group.position(root, "root"))
     return call.post(rule, x)
 
 
@@ -84,7 +85,7 @@ def scan(
     [1, 3, 6, 10]
     """
     call.join(over, label)
-    return call.post(reductions.Scan(checked_operator(op)), x)
+    return call.post(rule_of(reductions.Scan, checked_operator(op)), x)
 
 
 @startable
@@ -99,7 +100,7 @@ def reduce_scatter(
 ) -> Operation[Any]:
     """Give each member its shard of the total, as `np.array_split` cuts it along `axis`."""
     call.join(over, label)
-    rule = reductions.ReduceScatter(checked_operator(op), checks.integer(axis, "axis"))
+    rule = rule_of(reductions.ReduceScatter, checked_operator(op), checks.integer(axis, "axis"))
     return call.post(rule, x)
 
 
@@ -109,7 +110,7 @@ def broadcast(
 ) -> Operation[Any]:
     """Give every member the `x` of the member `root`. The others' `x` is ignored."""
     group = call.join(over, label)
-    return call.post(movements.Broadcast(group.position(root, "root")), x)
+    return call.post(rule_of(movements.Broadcast, group.position(root, "root")), x)
 
 
 @startable
@@ -124,7 +125,7 @@ def scatter(
 ) -> Operation[Any]:
     """Give each member its shard of the root's `x`, as `np.array_split` cuts it along `axis`."""
     group = call.join(over, label)
-    rule = movements.Scatter(group.position(root, "root"), checks.integer(axis, "axis"))
+    rule = rule_of(movements.Scatter, group.position(root, "root"), checks.integer(axis, "axis"))
     return call.post(rule, x)
 
 
@@ -140,7 +141,7 @@ def all_gather(
     array([1, 2, 2])
     """
     call.join(over, label)
-    return call.post(movements.AllGather(checks.integer(axis, "axis")), x)
+    return call.post(rule_of(movements.AllGather, checks.integer(axis, "axis")), x)
 
 
 @startable
@@ -155,7 +156,7 @@ def gather(
 ) -> Operation[Any]:
     """As `all_gather`, but only the member `root` gets the result. The others get `None`."""
     group = call.join(over, label)
-    rule = movements.Gather(checks.integer(axis, "axis"), group.position(root, "root"))
+    rule = rule_of(movements.Gather, checks.integer(axis, "axis"), group.position(root, "root"))
     return call.post(rule, x)
 
 
@@ -181,9 +182,10 @@ def all_to_all(
     """
     group = call.join(over, label)
     split = checks.integer(split_axis, "split_axis")
-    offer = call.offer(movements.AllToAll(split, checks.integer(concat_axis, "concat_axis")), x)
+    concat = checks.integer(concat_axis, "concat_axis")
+    offer = call.offer(rule_of(exchanges.AllToAll, split, concat), x)
     if counts is not None:
-        offer.own = movements.checked_counts(
+        offer.own = exchanges.checked_counts(
             local(counts), group, split, offer.leaves, offer.structure
         )
     return call.meet(offer)
@@ -221,7 +223,7 @@ def shift(
     [3, 0, 1, 2]
     """
     call.join(over, label)
-    return call.post(movements.Shift(checks.integer(offset, "offset")), x)
+    return call.post(rule_of(movements.Shift, checks.integer(offset, "offset")), x)
 
 
 @startable

@@ -9,8 +9,10 @@ import numpy as np
 from device_thread import checks
 from device_thread.errors import FailedPreconditionError, InvalidArgumentError
 from parallel_device.rules import arrays, neighbours, trees
+from parallel_device.rules.exchanges import Counts
 from parallel_device.rules.leaves import Array, local
 from parallel_device.rules.mesh import Over
+from parallel_device.rules.rule import rule_of
 from parallel_device.runtime.operation import Operation
 from parallel_device.spmd.group_call import GroupCall
 from parallel_device.spmd.operations import startable
@@ -41,7 +43,8 @@ def halo(
     if not isinstance(periodic, bool | np.bool_):
         raise InvalidArgumentError(f"periodic must be True or False, not {checks.shown(periodic)}")
     width = checks.integer(width, "width", least=0)
-    return call.post(neighbours.Halo(width, checks.integer(axis, "axis"), bool(periodic)), x)
+    rule = rule_of(neighbours.Halo, width, checks.integer(axis, "axis"), bool(periodic))
+    return call.post(rule, x)
 
 
 @startable
@@ -64,10 +67,10 @@ def route(
     group = call.join(over, label)
     destinations = neighbours.checked_destinations(local(to), group)
     order = np.argsort(destinations, kind="stable")
-    offer = call.offer(neighbours.Route(0, 0), x)
+    offer = call.offer(rule_of(neighbours.Route, 0, 0), x)
     neighbours.require_rows(offer.leaves, offer.structure, len(order), "`to` has that many")
     offer.leaves = [leaf[order] for leaf in offer.leaves]
-    offer.own = np.bincount(destinations, minlength=group.size).tolist()
+    offer.own = neighbours.counts_of(destinations)
     made = call.member.feature(_RoutesMade)
     number = made[group.key] = made.get(group.key, 0) + 1
 
@@ -87,7 +90,7 @@ class _Route(NamedTuple):
     call: GroupCall
     number: int
     order: Array  # of this member's rows, as they were sent
-    received: list[int]  # how many rows came from each member
+    received: Counts  # how many rows came from each member
 
 
 def _post_back(call: GroupCall, route: _Route, x: Any) -> Operation[Any]:
@@ -97,7 +100,7 @@ def _post_back(call: GroupCall, route: _Route, x: Any) -> Operation[Any]:
             "route's back works only on the device and in the step that called route"
         )
     offer = call.offer(neighbours.RouteBack(0, 0, route.number), x)
-    rows = sum(route.received)
+    rows = sum(route.received.values())
     neighbours.require_rows(offer.leaves, offer.structure, rows, "route gave that many")
     offer.own = route.received
 

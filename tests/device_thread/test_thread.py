@@ -126,7 +126,7 @@ def test_a_start_that_races_with_close_is_refused_or_runs(thread):
     closer = threading.Thread(target=thread.close)
 
     def close_just_before_queueing(frame, event, function):
-        if event == "c_call" and function.__name__ == "put":
+        if event == "c_call" and function.__name__ == "append":
             closer.start()
             closer.join(0.05)
 

@@ -14,9 +14,10 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.mpi.host.job import Conversation
-from parallel_device.mpi.peers import links, memory, network
+from parallel_device.mpi.peers import links, network
 from parallel_device.mpi.peers.messages import Messages
 from parallel_device.mpi.wire.channel import Channel
+from parallel_device.rules import memory
 from parallel_device.runtime.step import this_thread
 from tests.contract.arrays import assert_same
 from tests.mpi.recycled import RecycledMpiDevice

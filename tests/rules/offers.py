@@ -3,6 +3,7 @@
 import numpy as np
 
 from parallel_device.rules import trees
+from parallel_device.rules.exchanges import as_counts
 from parallel_device.rules.rule import QUIET, Offer, check, compute
 
 DTYPES = ["bool", "int8", "uint64", "float32", "float64", "complex128"]
@@ -10,7 +11,7 @@ DTYPES = ["bool", "int8", "uint64", "float32", "float64", "complex128"]
 
 def offers_of(rule, xs, own=None):
     """An offer for each member's tree in `xs`."""
-    owns = [None] * len(xs) if own is None else own
+    owns = [as_counts(each) if type(each) is list else each for each in own or [None] * len(xs)]
     return [
         Offer(rule, None, *trees.flatten_data(x, "x"), own=each)
         for x, each in zip(xs, owns, strict=True)

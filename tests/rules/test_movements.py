@@ -3,16 +3,15 @@ import pytest
 
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules.agreement import DisagreementError
+from parallel_device.rules.exchanges import AllToAll, checked_counts
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.movements import (
     AllGather,
-    AllToAll,
     Broadcast,
     Gather,
     Permute,
     Scatter,
     Shift,
-    checked_counts,
     checked_pairs,
 )
 from parallel_device.rules.rule import check
@@ -129,6 +128,6 @@ def test_bad_pairs_are_refused(pairs, message):
     [([2, 2], "must list 3 lengths"), ([5, -1, 0], "at least 0"), ([1, 1, 1], "adds up to 3")],
 )
 def test_counts_must_cut_the_leaf_exactly(counts, message):
-    assert checked_counts(np.array([1, 0, 3]), THREE, 0, [np.ones(4)], None) == [1, 0, 3]
+    assert checked_counts(np.array([1, 0, 3]), THREE, 0, [np.ones(4)], None) == {0: 1, 2: 3}
     with pytest.raises(InvalidArgumentError, match=message):
         checked_counts(counts, THREE, 0, [np.ones(4)], None)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from device_thread.errors import InvalidArgumentError
+from parallel_device.rules.exchanges import as_lengths
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.neighbours import (
     Halo,
@@ -44,7 +45,7 @@ def test_route_says_how_many_rows_came_from_whom_and_back_undoes_it():
         offers = offers_of(Route(0, 0), xs, counts.tolist())
         ys, replies = finish(offers), [offer.reply for offer in offers]
         assert bits(ys) == bits(np.concatenate(xs)[to == i] for i in range(n))
-        assert replies == counts.T.tolist()
+        assert [as_lengths(reply, n) for reply in replies] == counts.T.tolist()
         assert bits(run(RouteBack(0, 0, 1), ys, replies)) == bits(xs)
 
 

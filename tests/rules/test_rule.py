@@ -10,9 +10,9 @@ from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import arrays
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.assertions import AssertReplicated, Barrier
+from parallel_device.rules.exchanges import AllToAll
 from parallel_device.rules.movements import (
     AllGather,
-    AllToAll,
     Broadcast,
     Gather,
     Permute,
@@ -20,9 +20,10 @@ from parallel_device.rules.movements import (
     Shift,
 )
 from parallel_device.rules.neighbours import Halo, Route, RouteBack
+from parallel_device.rules.performing import perform
 from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.reductions import AllReduce, Reduce, ReduceScatter, Scan
-from parallel_device.rules.rule import Rule, check, compute, perform, spell
+from parallel_device.rules.rule import Rule, check, compute, spell
 from tests.rules.offers import cases, finish, offers_of, run, some_array, some_shape
 
 SUM = AllReduce("sum")

@@ -13,7 +13,8 @@ from parallel_device.mpi.peers.network import Transfer
 from parallel_device.rules import trees
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.mesh import Group
-from parallel_device.rules.rule import QUIET, Offer, check, perform, perform_on
+from parallel_device.rules.performing import perform, perform_on
+from parallel_device.rules.rule import QUIET, Offer, check
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.failures import diagnosis
 from parallel_device.runtime.failures.records import CallRecord

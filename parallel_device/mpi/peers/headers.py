@@ -11,7 +11,7 @@ import numpy as np
 
 from device_thread.errors import InvalidArgumentError
 from parallel_device.mpi.peers import leaves, transfers
-from parallel_device.mpi.peers.leaves import ARRAY, LARGE, SCALAR, Form
+from parallel_device.mpi.peers.leaves import ARRAY, LARGE, NUMBER, SCALAR, Form
 from parallel_device.mpi.peers.links import Link
 from parallel_device.mpi.peers.network import Network
 from parallel_device.mpi.peers.pieces import Piece, Source
@@ -105,8 +105,9 @@ class Agreement:
 
 
 def _is_simple(header: Header) -> bool:
-    is_for_all = header.rule.giver() is None and header.rule.receiver() is None
-    return is_for_all and header.own is None and header.forms[0][0] in (SCALAR, ARRAY)
+    if header.rule.has_root or header.own is not None:
+        return False
+    return header.forms[0][0] in (SCALAR, NUMBER, ARRAY)
 
 
 def _is_array(header: Header, index: int) -> bool:

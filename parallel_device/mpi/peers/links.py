@@ -22,7 +22,6 @@ class Link:
         self._network = network
         self._group = group
         self._tags = tags  # with which each member sends, to keep its groups apart
-        self.allocate = network.memory.allocate
         self.size = group.size
         self.position = group.positions[network.rank]
 

@@ -105,7 +105,6 @@ class PeerMatcher(Matcher):
 
     def close(self) -> None:
         self._alone.close()
-        self.progress.network.memory.release()
 
     def forget(self) -> None:
         """As the network's listener, let go of all that never matched."""

@@ -14,7 +14,7 @@ from parallel_device.mpi.peers import leaves
 from parallel_device.mpi.peers.leaves import LARGE, Form
 from parallel_device.mpi.peers.network import MESSAGE, RECEIPTS, Network, Transfer
 from parallel_device.mpi.wire import packing, portable
-from parallel_device.rules import trees
+from parallel_device.rules import arrays, trees
 from parallel_device.rules.leaves import Array
 from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.matching.mailboxes import Mailboxes, Receive, Send
@@ -147,7 +147,7 @@ class Messages(Mailboxes):
         windows = []
         for index, (how, dtype, shape) in enumerate(letter.forms):
             if how == LARGE:
-                letter.values[index], window = self._network.memory.allocate(shape, np.dtype(dtype))
+                letter.values[index], window = arrays.allocate(shape, np.dtype(dtype))
                 windows.append(window)
         yield self._network.take_parcel(letter.parcel, source, windows)
         self._step.complete([receive])

@@ -8,7 +8,6 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from parallel_device.mpi.peers.memory import Memory
 from parallel_device.rules.leaves import Array
 from parallel_device.rules.mesh import Group, Mesh
 from parallel_device.rules.rule import QUIET
@@ -40,7 +39,7 @@ class Listener(Protocol):
 class Network:
     """One rank's end. Its owner lets in one thread at a time, which guards every field.
 
-    Any thread may look at `events` and `transfers` for a hint, and `memory` guards itself.
+    Any thread may look at `events` and `transfers` for a hint.
     A packet is a small tuple that belongs to one step. Between two ranks, they keep their order.
     """
 
@@ -58,7 +57,6 @@ class Network:
         self.parcels: dict[int, list[Any]] = {}  # by tag, the sends of unread messages
         tags: int = world.Get_attr(mpi.TAG_UB)
         self._parcel_tags = (number % tags for number in itertools.count())
-        self.memory = Memory()
         self.events = 0  # counts what has been sent, received or moved
         self._departures = self._arrivals = 0  # of packets, and of the blocks of parcels
         # The current step:

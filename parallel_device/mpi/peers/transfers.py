@@ -11,7 +11,7 @@ from parallel_device.mpi.peers import pieces
 from parallel_device.mpi.peers.links import Link
 from parallel_device.mpi.peers.network import Transfer, as_bytes
 from parallel_device.mpi.peers.pieces import Piece, Source
-from parallel_device.rules import aliasing, arrays, assertions, movements, reductions
+from parallel_device.rules import aliasing, arrays, assertions, exchanges, movements, reductions
 from parallel_device.rules.folding import Fold
 from parallel_device.rules.leaves import Array
 from parallel_device.rules.rule import Offer, check, compute
@@ -32,7 +32,7 @@ def plan(link: Link, offers: Sequence[Offer]) -> Move:
         return _Reduction(link, rule, checked, computation.weights, first).run
     if isinstance(rule, assertions.AssertReplicated):
         return partial(_compare, link.for_buffers_of(first.nbytes * link.size))
-    if isinstance(rule, movements.AllToAll):  # its plan says what to send, and more quickly
+    if isinstance(rule, exchanges.AllToAll):  # its plan says what to send, and more quickly
         for position in link.others():
             offers[position].is_remote = True
     compute(computation)
@@ -42,18 +42,20 @@ def plan(link: Link, offers: Sequence[Offer]) -> Move:
     if type(rule) is movements.AllGather and result.axis == 0:
         sizes = [part.nbytes for part in result.parts]
         return partial(_all_gather, link.for_buffers_of(result.nbytes), result, sizes)
-    if not isinstance(rule, movements.AllToAll):
+    if not isinstance(rule, exchanges.AllToAll):
         sends = pieces.wanted_from(link.position, [offer.result for offer in offers])
         return partial(_follow_recipe, link, result, sends)
-    split, concat, counts = checked
-    outgoing: list[Any] = arrays.cut(column[link.position], split, counts[link.position])
+    split, concat, counts, _ = checked
+    sent = exchanges.as_lengths(counts[link.position], link.size)
     if split or concat:
-        sends = [(other, outgoing[other].source) for other in link.others()]
+        outgoing: list[Any] = arrays.cut(column[link.position], split, sent)
+        sends = [(other, outgoing[other].source) for other in link.others() if sent[other]]
         return partial(_follow_recipe, link, result, sends)
-    rows = max(*map(sum, counts), *map(sum, zip(*counts, strict=True)))
-    link = link.for_buffers_of(rows * first.dtype.itemsize * math.prod(first.shape[1:]))
-    sent, received = ([part.nbytes for part in parts] for parts in (outgoing, result.parts))
-    return partial(_all_to_all, link, result, sent, received)
+    row_bytes = first.dtype.itemsize * math.prod(first.shape[1:])
+    table = np.array([exchanges.as_lengths(row, link.size) for row in counts]) * row_bytes
+    link = link.for_buffers_of(max(table.sum(0).max(), table.sum(1).max()))
+    position = link.position
+    return partial(_all_to_all, link, result, table[position].tolist(), table[:, position].tolist())
 
 
 def _follow_recipe(
@@ -64,7 +66,7 @@ def _follow_recipe(
     if recipe is None:
         yield requests
         return None
-    result, window = link.allocate(recipe.shape, recipe.dtype)
+    result, window = arrays.allocate(recipe.shape, recipe.dtype)
     parts, copies = recipe.parts or [recipe], []
     targets = arrays.cut(window, recipe.axis, [part.shape[recipe.axis] for part in parts])
     for part, target in zip(parts, targets, strict=True):
@@ -84,7 +86,7 @@ def _follow_recipe(
 
 
 def _broadcast(link: Link, recipe: Piece, root: int, x: Array, _: object) -> Transfer[Array]:
-    result, window = link.allocate(recipe.shape, recipe.dtype)
+    result, window = arrays.allocate(recipe.shape, recipe.dtype)
     if link.position == root:
         yield from _while_copying(link.broadcast(x, root), window, x)
     else:
@@ -95,7 +97,7 @@ def _broadcast(link: Link, recipe: Piece, root: int, x: Array, _: object) -> Tra
 def _all_gather(
     link: Link, recipe: Piece, sizes: list[int], x: Array, _: object
 ) -> Transfer[Array]:
-    result, window = link.allocate(recipe.shape, recipe.dtype)
+    result, window = arrays.allocate(recipe.shape, recipe.dtype)
     _own_part(link, as_bytes(window), sizes)[...] = as_bytes(x)
     yield link.all_gather(window, sizes)
     return result
@@ -104,7 +106,7 @@ def _all_gather(
 def _all_to_all(
     link: Link, recipe: Piece, sent: list[int], received: list[int], x: Array, _: object
 ) -> Transfer[Array]:
-    result, window = link.allocate(recipe.shape, recipe.dtype)
+    result, window = arrays.allocate(recipe.shape, recipe.dtype)
     x, window = as_bytes(x), as_bytes(window)
     requests = link.all_to_all(x, sent, window, received)
     own = _own_part(link, window, received), _own_part(link, x, sent)
@@ -156,7 +158,7 @@ class _Reduction:
         link, fold, position = self._link, self._fold, self._link.position
         rows = x.ravel() if self._axis is None else np.moveaxis(x, self._axis, 0)
         own = rows[self._own]
-        _, received = link.allocate((link.size, *own.shape), x.dtype)
+        _, received = arrays.allocate((link.size, *own.shape), x.dtype)
         yield link.all_to_all(rows, self._sent, received, [own.nbytes] * link.size)
         values = list(received)
         values[position] = own
@@ -167,7 +169,7 @@ class _Reduction:
             yield link.send(root, fold.whole(values))
             return None
         is_direct = out is not None and out.flags.c_contiguous
-        result, window = (out, out) if is_direct else link.allocate(x.shape, fold.dtype)
+        result, window = (out, out) if is_direct else arrays.allocate(x.shape, fold.dtype)
         assert window is not None
         flat = window.reshape(-1)
         target = flat[self._own]

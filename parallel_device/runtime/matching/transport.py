@@ -5,7 +5,8 @@ from typing import Any
 
 from parallel_device.rules.arrays import Jobs
 from parallel_device.rules.mesh import Group
-from parallel_device.rules.rule import Offer, perform
+from parallel_device.rules.performing import perform
+from parallel_device.rules.rule import Offer
 from parallel_device.rules.topology import available_cores
 from parallel_device.runtime.matching.messages import Message
 from parallel_device.runtime.operation import Operation

@@ -221,6 +221,9 @@ class _TracedClock(Clock):
         with self._tracer.span(wait.call.rank, "wait", "wait"):
             return self._clock.park(wait, seconds)
 
+    def wake(self, wait: Wait) -> None:
+        self._clock.wake(wait)
+
 
 def _ending(error: BaseException | None) -> tuple[Ending, str]:
     if error is None:
