@@ -10,25 +10,29 @@
 #include <stdbool.h>
 #include <time.h>
 
-/* All times are in microseconds. */
+/* Times are in microseconds. */
 enum {
-    SPIN = 100,       /* for the gate to open */
-    SPIN_FOR_GIL = 50, /* from then, or from the last time that the GIL changed hands at a gate */
+    SPIN = 400,         /* for the gate to open */
+    SPIN_FOR_GIL = 100, /* from then, or from the last time that the GIL changed hands at a gate */
     SLOW_YIELD = 1000,
     SHORTEST_REST = 10000,
     LONGEST_REST = 1000000,
+    MISSES = 3, /* a thread that has spun in vain so often in a row ... */
+    RETRY = 32, /* ... spins only at one wait in so many */
 };
 
 typedef struct {
     PyObject_HEAD
     PyThread_type_lock lock; /* held while the gate is shut */
     atomic_bool is_open;     /* so that only one of several openers releases it */
-    atomic_bool is_polled;   /* the last wait timed out, so the next is unlikely to be short */
 } Gate;
 
 /* These are only hints. A wrong value costs time, and never a wake-up. */
 static atomic_llong rest_until, rest; /* when waiters may spin again, and how long they rested */
 static atomic_uint gil_turn;          /* odd while a thread that has passed a gate has the GIL */
+static _Thread_local unsigned gate_misses, gil_misses; /* waits since spinning last helped */
+
+static bool is_worth_a_try(unsigned misses) { return misses < MISSES || misses % RETRY == 0; }
 
 static long long now(void) {
     struct timespec time;
@@ -55,17 +59,25 @@ static bool yield(long long deadline) {
     return true;
 }
 
-/* Wait a little for the GIL to be let go at a gate. Where NumPy lets go of it, we hear nothing. */
-static void spin_for_gil(void) {
+static bool spin_until_open(Gate *gate) {
+    long long deadline = now() + SPIN;
+    while (!gate->is_open)
+        if (!yield(deadline)) return false;
+    return true;
+}
+
+/* Wait for the GIL to be let go at a gate. Where NumPy lets go of it, we hear nothing. */
+static bool spin_for_gil(void) {
 #ifndef Py_GIL_DISABLED
     unsigned turn = gil_turn;
     long long deadline = now() + SPIN_FOR_GIL;
     while (turn % 2 || !atomic_compare_exchange_strong(&gil_turn, &turn, turn + 1)) {
-        if (!yield(deadline)) return;
+        if (!yield(deadline)) return false;
         if (turn != gil_turn) deadline = now() + SPIN_FOR_GIL;
         turn = gil_turn;
     }
 #endif
+    return true;
 }
 
 /* Pass the gate and shut it again. Return false after `timeout`, which is -1 for no limit. */
@@ -74,17 +86,15 @@ static bool pass(Gate *gate, long long timeout) {
     if (!passed && timeout != 0) {
         Py_BEGIN_ALLOW_THREADS
         gil_turn = (gil_turn | 1) + 1;
-        long long deadline = gate->is_polled ? 0 : now() + SPIN;
-        while (!gate->is_open && yield(deadline)) continue;
+        gate_misses = is_worth_a_try(gate_misses) && spin_until_open(gate) ? 0 : gate_misses + 1;
         /* A signal ends a wait that has a limit, so that its caller can run the handler. */
         passed = PyThread_acquire_lock_timed(gate->lock, timeout, timeout > 0) == PY_LOCK_ACQUIRED;
-        if (passed) spin_for_gil();
+        if (passed) gil_misses = is_worth_a_try(gil_misses) && spin_for_gil() ? 0 : gil_misses + 1;
         Py_END_ALLOW_THREADS
         gil_turn |= 1;
     }
     /* An `open` since we took the lock is merged with the one that let us through. */
     if (passed) atomic_exchange(&gate->is_open, false);
-    gate->is_polled = !passed;
     return passed;
 }
 

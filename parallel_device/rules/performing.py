@@ -17,7 +17,8 @@ from parallel_device.rules.arrays import Jobs
 from parallel_device.rules.leaves import SCALARS, Leaf, UnfitLeafError
 from parallel_device.rules.rule import Computation, Offer, check, compute, in_kind
 
-_NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdgFDG")
+# Of these kinds of leaf, all but arrays have their dtype by their type.
+_SIMPLE = SCALARS | {ndarray, *(np.dtype(code).type for code in "?bhilqBHILQefdgFDG")}
 _MOST_PLANS = 256
 
 # By signature, the plans of calls that have passed their check. Each use of it is atomic.
@@ -27,46 +28,43 @@ _plans: dict[object, tuple[Any]] = {}
 def perform(offers: Sequence[Offer]) -> Jobs:
     """Check a collective and set its results, which are whole once the jobs have run."""
     first = offers[0]
-    rule, label, structure = first.rule, first.label, first.structure
+    rule, label = first.rule, first.label
+    if first.structure is not None or rule.has_root:
+        return _perform_on_trees(offers)
+    column, example = [], first.leaves[0]
+    kind = type(example)
     for offer in offers:
-        if (
-            (offer.rule is not rule and offer.rule != rule)
-            or offer.label != label
-            or offer.structure != structure
-            or offer.out is not None
-            or (offer.own is not None and structure is None)
-        ):
+        if offer.structure is not None or offer.own is not None or offer.out is not None:
             break
+        if (offer.rule is not rule and offer.rule != rule) or offer.label != label:
+            break
+        [leaf] = offer.leaves
+        if type(leaf) is not kind:
+            break
+        if kind is ndarray and (leaf.dtype != example.dtype or leaf.shape != example.shape):
+            break
+        column.append(leaf)
     else:
-        if structure is None and not rule.has_root:
-            return perform_on([offer.leaves[0] for offer in offers], offers)
-        if rule.is_elementwise and len(first.leaves) >= bundles.FEWEST:
-            with contextlib.suppress(DisagreementError, InvalidArgumentError):
-                return _perform_bundled(offers)
+        if kind in _SIMPLE:
+            return perform_on(column, offers)
     return compute(check(offers))
 
 
 def perform_on(column: list[Leaf], offers: Sequence[Offer]) -> Jobs:
-    """`perform`, where all members make one call, give these leaves, and get one each."""
+    """`perform`, where all make one call with these leaves, which differ only in their values."""
     rule, first, size = offers[0].rule, column[0], len(column)
-    kind = type(first)
+    kind, given = type(first), column
     if kind is ndarray:
-        dtype, shape = first.dtype, first.shape
-        for leaf in column:
-            if type(leaf) is not kind or leaf.dtype != dtype or leaf.shape != shape:
-                return compute(check(offers))
-        signature: object = rule, size, dtype, shape
-    elif (kind in SCALARS or kind in _NUMPY_NUMBERS) and len(set(map(type, column))) == 1:
-        # Whether an int fits depends on its value, so each call is checked.
-        signature = None if kind is int else (rule, size, kind)
+        signature: object = rule, size, first.dtype, first.shape
     else:
-        return compute(check(offers))
-    arrays = list(map(np.asarray, column)) if kind in _NUMPY_NUMBERS else column
+        signature = None if kind is int else (rule, size, kind)  # an int may be too large
+        if kind not in SCALARS:
+            column = list(map(np.asarray, given))
     computation = Computation(offers, size, None, [], [], False, False)
-    known = _plans.get(signature) or _plan(signature, arrays, computation)
-    results = rule.compute(arrays, known[0], computation)
-    if arrays is not column:
-        results = in_kind(results, column)
+    [plan] = _plans.get(signature) or _plan(signature, column, computation)
+    results = rule.compute(column, plan, computation)
+    if column is not given:
+        results = in_kind(results, given)
     for position, offer in enumerate(offers):
         offer.result = results[position]
     return computation.jobs
@@ -85,12 +83,23 @@ def _plan(signature: object, column: list[Leaf], computation: Computation) -> tu
     return known
 
 
-def _perform_bundled(offers: Sequence[Offer]) -> Jobs:
-    """`perform` for trees, with small arrays in bundles. An error may name the wrong leaf."""
-    forms = bundles.forms_of(offers[0].leaves)
-    layout = bundles.layout_for(forms)
-    if not layout.bundles or any(bundles.forms_of(each.leaves) != forms for each in offers[1:]):
-        return compute(check(offers))
+def _perform_on_trees(offers: Sequence[Offer]) -> Jobs:
+    first = offers[0]
+    if first.rule.is_elementwise and len(first.leaves) >= bundles.FEWEST:
+        forms = bundles.forms_of(first.leaves)
+        layout = bundles.layout_for(forms)
+        if (
+            layout.bundles
+            and all(each.out is None and each.structure == first.structure for each in offers)
+            and all(bundles.forms_of(each.leaves) == forms for each in offers[1:])
+        ):
+            with contextlib.suppress(DisagreementError, InvalidArgumentError):
+                return _perform_bundled(offers, layout)
+    return compute(check(offers))
+
+
+def _perform_bundled(offers: Sequence[Offer], layout: bundles.Layout) -> Jobs:
+    """An error from here may name the wrong leaf."""
     packed = [
         Offer(o.rule, o.label, layout.pack(o.leaves), layout.structure, o.own) for o in offers
     ]

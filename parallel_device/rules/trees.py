@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import optree
+from numpy import ndarray  # quicker than `np.ndarray`, on the way of every leaf
 
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules.leaves import NUMBERS, SCALARS, Leaf, UnfitLeafError, as_leaf, describe
@@ -13,14 +14,14 @@ from parallel_device.rules.leaves import NUMBERS, SCALARS, Leaf, UnfitLeafError,
 Structure: TypeAlias = optree.PyTreeSpec | None
 """The containers around the leaves; `None` for a bare leaf, which skips all tree handling."""
 
-_is_array = np.ndarray.__instancecheck__  # optree takes five times as long to see that by itself
+_is_array = ndarray.__instancecheck__  # optree takes five times as long to see that by itself
 _SEQUENCES = frozenset((list, tuple))
 _ALL_SCALARS = SCALARS | set(np.sctypeDict.values())  # Python's and NumPy's
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves of `tree`, whatever they are, and its structure."""
-    if type(tree) is np.ndarray or type(tree) in SCALARS:
+    if type(tree) is ndarray or type(tree) in SCALARS:
         return [tree], None
     leaves, structure = optree.tree_flatten(tree, _is_array)
     return leaves, None if structure.is_leaf() else structure
@@ -32,7 +33,7 @@ def flatten_arrays(tree: Any) -> tuple[list[Any], Structure]:
     A list that begins with a scalar is cut off after it. The caller gets no further, and the list
     may hold millions of numbers that were meant as an array.
     """
-    if type(tree) is np.ndarray:
+    if type(tree) is ndarray:
         return [tree], None
     parts, structure = optree.tree_flatten(tree, _begins_with_scalar)
     if not any(type(part) in _SEQUENCES for part in parts):
@@ -66,7 +67,7 @@ def flatten_data(tree: Any, name: str) -> tuple[list[Leaf], Structure]:
     """As `flatten`, for the argument `name`, whose leaves must be arrays or scalars."""
     leaves, structure = flatten(tree)
     for index, leaf in enumerate(leaves):
-        if leaf.dtype.hasobject if type(leaf) is np.ndarray else type(leaf) not in SCALARS:
+        if leaf.dtype.hasobject if type(leaf) is ndarray else type(leaf) not in SCALARS:
             try:
                 leaves[index] = as_leaf(leaf)
             except UnfitLeafError as unfit:

@@ -44,9 +44,9 @@ class Call(CallRecord):
         member = this_thread.member
         if member is None or member.abandoned:
             raise _no_device(name)
-        self.member = member
+        self.member, self.rank, self.name = member, member.rank, name
         # `execute(pdev.all_reduce, t)` has no line on the device, so the host's stands in.
-        CallRecord.__init__(self, member.rank, name, stacks.caller(2) or member.step.origin)
+        self.site = stacks.caller(2) or member.step.origin
 
     def __enter__(self) -> Self:
         return self

@@ -49,7 +49,10 @@ def all_reduce(
     [np.float64(3.0), np.float64(3.0)]
     """
     call.join(over, label)
-    offer = call.offer(reductions.ALL_REDUCE[checked_operator(op)], x, out is not None)
+    rule = reductions.ALL_REDUCE[checked_operator(op)]
+    if weight is None and out is None:
+        return call.post(rule, x)
+    offer = call.offer(rule, x, out is not None)
     if weight is not None:
         offer.own = _checked_weight(weight, op)
     if out is not None:
@@ -183,11 +186,11 @@ def all_to_all(
     group = call.join(over, label)
     split = checks.integer(split_axis, "split_axis")
     concat = checks.integer(concat_axis, "concat_axis")
-    offer = call.offer(rule_of(exchanges.AllToAll, split, concat), x)
-    if counts is not None:
-        offer.own = exchanges.checked_counts(
-            local(counts), group, split, offer.leaves, offer.structure
-        )
+    rule = rule_of(exchanges.AllToAll, split, concat)
+    if counts is None:
+        return call.post(rule, x)
+    offer = call.offer(rule, x)
+    offer.own = exchanges.checked_counts(local(counts), group, split, offer.leaves, offer.structure)
     return call.meet(offer)
 
 
@@ -230,7 +233,7 @@ def shift(
 def barrier(call: GroupCall, *, over: Over = None, label: str | None = None) -> Operation[None]:
     """Wait until every member has arrived."""
     call.join(over, label)
-    return call.meet(call.offer(_BARRIER, _NOTHING))
+    return call.post(_BARRIER, _NOTHING)
 
 
 @startable

@@ -44,8 +44,8 @@ class GroupCall(Call):
             raise member.restriction.refusal(self.name)
         self.matcher = step.matcher or step.open_matcher()
         mesh = step.topology.mesh
-        self.group = mesh.everyone if over is None else mesh.group(member.rank, over)
-        return self.group
+        group = self.group = mesh.everyone if over is None else mesh.group(member.rank, over)
+        return group
 
     def offer(self, rule: Rule, x: Any, in_place: bool = False, plain: bool = False) -> Offer:
         """This member's side of the collective. `in_place` says that it will get an `out`.
@@ -58,8 +58,6 @@ class GroupCall(Call):
         self.rule, label = rule, self.label
         if label is not None and type(label) is not str:
             raise InvalidArgumentError(f"label must be a string, not {checks.shown(label)}")
-        if (type(x) is ndarray and not x.dtype.hasobject) or type(x) in SCALARS:
-            return Offer(rule, label, [x], None)
         return Offer(rule, label, *trees.flatten_data(x, "x"))
 
     def meet(self, offer: Offer, plain: bool = False) -> Operation[Any]:
@@ -72,7 +70,18 @@ class GroupCall(Call):
 
     def post(self, rule: Rule, x: Any) -> Operation[Any]:
         """`offer` and `meet` in one. Where only one member gives, the others' `x` is ignored."""
-        giver = rule.giver()
-        if giver is not None and self.group.ranks[giver] != self.rank:
-            x = ()
+        member, kind = self.member, type(x)
+        step = member.step
+        if rule.has_root:
+            if (giver := rule.giver()) is not None and self.group.ranks[giver] != self.rank:
+                x = ()
+        elif (kind in SCALARS or (kind is ndarray and not x.dtype.hasobject)) and not (
+            self.label is not None
+            or Interceptor in member.features
+            or step.observers
+            or step.cancellation
+        ):  # one leaf, and nobody else to tell
+            self.rule = rule
+            if not step.stopped:
+                return self.matcher.meet(self, self.group, Offer(rule, None, [x], None))
         return self.meet(self.offer(rule, x))

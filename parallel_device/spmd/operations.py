@@ -41,12 +41,16 @@ def startable(
     @functools.wraps(post)
     def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
         call = GroupCall(name)  # as in a `with` block, but free unless it fails or is observed
+        step = call.member.step
         try:
-            result = call.wait(post(call, *args, **kwargs))
+            operation = post(call, *args, **kwargs)
+            if not operation.done:
+                step.wait(call, (operation,))
+            result = operation.outcome()
         except BaseException as error:
             call.end(error)
             raise
-        if call.member.step.observers:
+        if step.observers:
             call.end(None)
         return result
 

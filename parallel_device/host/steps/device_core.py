@@ -65,21 +65,19 @@ class DeviceCore(Core):
                 f"{call} has no option {name!r}: it takes kwargs, timeout, cancellation and "
                 f"step_id. To pass it on to fn, write kwargs={{{name!r}: ...}}."
             )
-        self._runner.require_open(call)
-        self._runner.require_drivable(call)
+        runner = self._runner
+        runner.require_drivable(call, and_open=True)
         arguments = Arguments(self, self._placement, fn, args, kwargs)
         seconds = math.inf if timeout is None else checks.time_limit(timeout, "timeout")
         if cancellation is not None:
             cancellation = optional_manager(cancellation, "cancellation")
         if step_id is not None:
             step_id = checks.integer(step_id, "step_id", least=0)
-        step = Step(self._runner.config, seconds, cancellation, this_thread.member)
+        step = Step(runner.config, seconds, cancellation, this_thread.member)
         step.id, step.keeps_results = step_id, call != "collect"
         if self.recorders:
             name = call if internal else getattr(getattr(fn, "func", fn), "__name__", call)
             tracer.trace(step, self.recorders, str(name))
         wrap = list if call == "collect" else partial(packing.pack_results, self)
         numbered = step_id is None and not internal
-        return Request(
-            step, self._runner.backend, call, self.owner(), arguments.tasks, wrap, numbered
-        )
+        return Request(step, runner.backend, call, self.owner(), arguments.tasks, wrap, numbered)

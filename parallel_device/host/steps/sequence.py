@@ -37,7 +37,7 @@ class StepSequence:
         """Leave the queue and wake whoever is first. If Ctrl-C cuts this short, call it again."""
         with self._lock:
             self._queue.pop(request, None)
-            first = next(iter(self._queue), None)
+            first = next(iter(self._queue)) if self._queue else None
         # Read once: the request clears it when it is done with.
         wake = None if first is None else first.wake
         if wake is not None:

@@ -19,15 +19,15 @@ class CallRecord:
 
     options: Mapping[str, Any] = MappingProxyType({})  # of a call that is no collective
     awaits: "CallRecord | None" = None  # the started call that this one waits for
+    rule: Rule | None = None  # of a collective
+    over: Over = None
+    label: str | None = None
+    started = False  # by `start`, so that the caller goes on without its result
 
     def __init__(self, rank: int, name: str, site: stacks.Site | None) -> None:
         self.rank = rank
         self.name = name
         self.site = site
-        self.rule: Rule | None = None  # of a collective
-        self.over: Over = None
-        self.label: str | None = None
-        self.started = False  # by `start`, so that the caller goes on without its result
 
     @property
     def place(self) -> str:
@@ -45,17 +45,19 @@ class CallRecord:
 class MemberRecord:
     """How one device has fared in a step."""
 
+    # Written by its own thread:
+    cancelled_in: CallRecord | None = None  # where it first received `Cancelled`
+    caught = False  # device code swallowed `error`
+    # Written under the step's lock:
+    precedence = 0  # of `error`
+    stack: stacks.Stack | None = None  # where it was when time ran out
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        # Written by its own thread:
-        self.recent: deque[CallRecord] = deque(maxlen=RECENT_CALLS)
-        self.cancelled_in: CallRecord | None = None  # where it first received `Cancelled`
-        self.caught = False  # device code swallowed `error`
+        self.recent: deque[CallRecord] = deque((), RECENT_CALLS)  # written by its own thread
         # Written under the step's lock:
         self.error: BaseException | None = None
-        self.precedence = 0  # of `error`
         self.abandoned = False
-        self.stack: stacks.Stack | None = None  # where it was when time ran out
 
 
 class StepRecord(Protocol):

@@ -26,7 +26,8 @@ Stack: TypeAlias = tuple[Site, ...]
 """Outermost first."""
 
 _GROUND = os.path.dirname(device_thread.__file__) + os.sep
-_BOTTOM = device_thread.thread.__file__  # below it on a worker's stack, nothing is the user's
+# Below these on a worker's stack, nothing is the user's.
+_BOTTOM = (str(Path(__file__).parents[1] / "step.py"), device_thread.thread.__file__)
 _OURS = (str(Path(__file__).parents[2]) + os.sep, _GROUND)
 _INSTALLED = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(np.__path__[0]) + os.sep)
 _MAX_FRAMES = 12  # of one stack
@@ -51,7 +52,7 @@ def caller(skip: int = 1) -> Site | None:
         code = frame.f_code
         if not code.co_filename.startswith(_OURS):
             return code, frame.f_lineno
-        if code.co_filename == _BOTTOM:
+        if code.co_filename in _BOTTOM:
             break
         frame = frame.f_back
     return None
