@@ -1,10 +1,13 @@
+import contextlib
 import contextvars
 import gc
+import queue
 import sys
 import threading
 import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -16,6 +19,8 @@ from device_thread import (
     FailedPreconditionError,
     InvalidArgumentError,
 )
+from device_thread.gate import WOKEN_AT_ONCE
+from device_thread.thread import post_each
 from tests.freeing import eventually
 
 
@@ -185,3 +190,49 @@ def test_a_finaliser_cannot_queue_work_behind_the_end_of_a_collected_thread():
     del owner
     gc.collect()
     assert refusals == [FailedPreconditionError]
+
+
+@pytest.fixture
+def crowd():
+    """So many threads that some are woken by one that was itself woken by another."""
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(DeviceThread(str(i))) for i in range(2 * WOKEN_AT_ONCE + 3)]
+
+
+def post_reports(threads, first=int):
+    """Have each thread call `first`, and then report its job's number and its own name."""
+
+    def report(number):
+        first()
+        reports.put((number, int(threading.current_thread().name)))
+
+    reports = queue.SimpleQueue()
+    post_each(threads, [partial(report, number) for number in range(len(threads))])
+    return reports
+
+
+def have_run(reports, numbers):
+    return sorted(reports.get(timeout=10) for _ in numbers) == [(n, n) for n in numbers]
+
+
+@pytest.mark.parametrize("count", [1, WOKEN_AT_ONCE, WOKEN_AT_ONCE + 1, 2 * WOKEN_AT_ONCE + 3])
+def test_post_each_runs_all_jobs_at_the_same_time_and_each_once_on_its_own_thread(crowd, count):
+    reports = post_reports(crowd[:count], threading.Barrier(count, timeout=10).wait)
+    assert have_run(reports, range(count))
+    for thread in crowd:
+        thread.close()
+    assert reports.empty()
+
+
+@pytest.mark.parametrize("busy", [1, WOKEN_AT_ONCE + 1])
+def test_a_busy_thread_delays_only_those_it_is_to_wake_and_no_job_is_lost(crowd, release, busy):
+    crowd[busy].post(partial(release.wait, 10))
+    reports, late = post_reports(crowd), range(busy, len(crowd), WOKEN_AT_ONCE)
+    assert have_run(reports, [number for number in range(len(crowd)) if number not in late])
+    release.set()
+    assert have_run(reports, late)
+
+
+def test_a_thread_that_is_to_wake_a_closed_one_runs_its_own_job(crowd):
+    crowd[-1].close()
+    assert have_run(post_reports(crowd), range(len(crowd) - 1))
