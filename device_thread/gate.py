@@ -40,7 +40,7 @@ class PythonGate:
 
     def try_for(self, seconds: float) -> bool:
         """As `park`, but return False after `seconds`, or perhaps sooner after a signal."""
-        return self._lock.acquire(True, max(0.0, seconds))
+        return self._lock.acquire(True, min(max(0.0, seconds), threading.TIMEOUT_MAX))
 
 
 def _chosen() -> type[PythonGate]:
@@ -82,7 +82,7 @@ class Gate(_Chosen):
     def wait(self, seconds: float = math.inf) -> bool:
         """Wait on any thread, and shut the gate again. Return False if time ran out."""
         on_main = threading.get_ident() == threading.main_thread().ident
-        longest = _SIGNAL_INTERVAL if on_main else threading.TIMEOUT_MAX
+        longest = _SIGNAL_INTERVAL if on_main else math.inf
         deadline = time.monotonic() + seconds
         while not self.try_for(seconds if seconds < longest else longest):
             seconds = deadline - time.monotonic()

@@ -163,7 +163,10 @@ class DeviceThread:
 
 
 def post_each(threads: Sequence[DeviceThread], jobs: list[Job]) -> None:
-    """`post` one job to each idle thread, for an owner who knows that none is being closed."""
+    """`post` one job to each thread, for an owner who knows that all are idle and stay open.
+
+    Of many threads, each passes a job on to a later one before it begins its own.
+    """
     if len(jobs) > WOKEN_AT_ONCE:
         for later in reversed(range(WOKEN_AT_ONCE, len(jobs))):
             earlier = later - WOKEN_AT_ONCE

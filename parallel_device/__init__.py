@@ -61,6 +61,7 @@ from parallel_device.spmd.messages import probe, recv, send
 from parallel_device.spmd.operations import Operation, start, wait_any
 from parallel_device.spmd.patterns import halo, route
 
+__version__ = "0.1.0"
 __all__ = [
     "ANY_TAG",
     "CancellationManager",

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from loguru import logger
 
+import parallel_device
+from device_thread import gate
 from parallel_device.cli import calibrate, failures, run, simulate, stress
 from parallel_device.cli.failures import Status, UsageError
 
@@ -40,6 +42,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="parallel-device", description="Run a NumPy program on several devices."
     )
+    version = f"%(prog)s {parallel_device.__version__}, with the {gate.KIND} gate"
+    parser.add_argument("--version", action="version", version=version)
     choices = parser.add_subparsers(dest="subcommand", required=True)
     for name, module in _SUBCOMMANDS.items():
         subparser = choices.add_parser(

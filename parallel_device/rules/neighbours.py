@@ -116,9 +116,8 @@ def checked_destinations(to: Any, group: Group) -> Array:
 
 def counts_of(destinations: Array) -> Counts:
     """How many rows go to each member."""
-    counts = np.bincount(destinations)
-    positions = np.flatnonzero(counts)
-    return dict(zip(positions.tolist(), counts[positions].tolist(), strict=True))
+    positions, counts = np.unique(destinations, return_counts=True)
+    return dict(zip(positions.tolist(), counts.tolist(), strict=True))
 
 
 def require_rows(leaves: Sequence[Leaf], structure: Structure, rows: int, because: str) -> None:

@@ -42,7 +42,7 @@ class Waits:
         self._unfinished = 0
         self._parked: dict[int, Wait] = {}  # by rank; whoever removes one owes it the wake-up
         self._blocked: dict[int, Wait] = {}  # those of them that only a sibling can end
-        self._hoping: dict[int, list[int]] = {}  # for a rank, those who have hoped for it
+        self._hoping: dict[int, dict[int, None]] = {}  # for a rank, all who have hoped for it
 
     # What a device does with its own operations
 
@@ -171,7 +171,7 @@ class Waits:
         """
         blocked, returned = self._blocked, self.returned
         waits = [*itertools.takewhile(lambda wait: wait.hopes is None, reversed(blocked.values()))]
-        for hoping in self._hoping.pop(rank, ()):
+        for hoping in self._hoping.pop(rank, {}):
             if hoping in blocked and rank in (blocked[hoping].hopes or ()):
                 waits.append(blocked[hoping])
         asked = set()
@@ -186,7 +186,7 @@ class Waits:
                 return True
             wait.hopes = hopeful.hopes(returned)
             for other in wait.hopes:
-                self._hoping.setdefault(other, []).append(wait.call.rank)
+                self._hoping.setdefault(other, {})[wait.call.rank] = None
         return False
 
     def _end_hopeless_waits(self) -> None:

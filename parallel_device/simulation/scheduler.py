@@ -21,6 +21,10 @@ class Scheduler(ABC):
     def pick(self) -> int:
         """Remove and return the device that runs next. `next_time` has just been asked."""
 
+    def likely_next(self) -> int | None:
+        """A guess at the next `pick`, if it has one. It must change nothing."""
+        return None
+
     def defer(self, rank: int) -> None:  # noqa: B027 (chance alone may be fair enough)
         """The running device is polling in vain, so the next `pick` had better give another."""
 
@@ -47,3 +51,6 @@ class Chronological(Scheduler):
         rank = heapq.heappop(self._queue)[2]
         del self._entries[rank]
         return rank
+
+    def likely_next(self) -> int | None:
+        return self._queue[0][2] if self._queue else None

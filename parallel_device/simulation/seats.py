@@ -62,7 +62,7 @@ class Seat:
         self.member = member
         self.rank = member.rank
         self.clock = clock
-        self.gate = Gate()  # opens when it gets the turn
+        self.gate = Gate()  # opens when it gets the turn, and perhaps earlier
         self.start: Callable[[], None] | None = None  # hands it to its thread, on its first turn
         self.gone = False  # finished, or evicted
         self.due = 0.0  # when it was last made ready to go on

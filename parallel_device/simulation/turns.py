@@ -11,6 +11,8 @@ from parallel_device.simulation.network import Network
 from parallel_device.simulation.scheduler import Scheduler
 from parallel_device.simulation.seats import Seat
 
+_CROWD = 16
+
 
 class Turns:
     """Passes the turn from thread to thread. Whoever has it also moves the network on.
@@ -30,7 +32,7 @@ class Turns:
         self.finished = Gate()  # opens when the last member has left
         self.on_standstill = on_standstill
         # Guards the fields below, which a cancellation or the watchdog reaches from outside. It
-        # is taken under the step's lock, and never the other way round.
+        # is taken under the step's lock, and never the other way round. `switch` reads without it.
         self.lock = threading.RLock()
         self.network = Network()
         self.now = seats[0].clock  # the latest time that anybody has reached
@@ -38,6 +40,7 @@ class Turns:
         self.has_begun = self.is_over = False
         self.holder: Seat | None = None
         self.held_since = time.monotonic()
+        self._likely_next: int | None = None  # the rank after the holder
         self.present = len(seats)  # members that have yet to leave
         self.ready: dict[int, float] = {}  # by rank, when each goes on; perhaps never
         self._soon: deque[Callable[[], None]] = deque()
@@ -81,8 +84,12 @@ class Turns:
 
     def switch(self, seat: Seat) -> None:
         """Give up the turn, and return when the member has it again, or has been evicted."""
-        if self._pass_on(seat) not in (seat, None):
+        self._pass_on(seat)
+        while self.holder is not seat and not seat.gone:
             seat.gate.park()
+        # In a crowd the next thread is fast asleep, and takes about as long as a turn to wake.
+        if len(self.seats) > _CROWD and (rank := self._likely_next) is not None:
+            self.seats[rank].gate.open()
 
     def leave(self, seat: Seat) -> None:
         """End a member's part, if it has the turn: it has finished, or the watchdog evicts it."""
@@ -130,20 +137,21 @@ class Turns:
         """The time by which a ready member is queued."""
         return seat.due if seat.due > seat.clock else max(seat.due, seat.yields_until)
 
-    def _pass_on(self, giver: Seat | None) -> Seat | None:
-        """Hand the turn to the next member and return it, or `None` if there is none to give."""
+    def _pass_on(self, giver: Seat | None) -> None:
+        """Hand the turn to the next member, if there is one to give."""
         while True:
             with self.lock:
                 if self.holder is not giver:  # it was abandoned, and the turn taken from it
-                    return None
+                    return
                 seat = self._next() if self.present or self.ready else None
                 if seat is not None:
                     self.holder, self.held_since = seat, time.monotonic()
+                    self._likely_next = self._scheduler.likely_next()
                     break
                 if not self._soon and not self.present:
                     self.is_over = True
                     self.finished.open()
-                    return None
+                    return
                 action = self._soon.popleft() if self._soon else self.on_standstill
             action()
             del action  # it may hold results
@@ -152,7 +160,6 @@ class Turns:
             start()
         elif seat is not giver:
             seat.gate.open()
-        return seat
 
     def _next(self) -> Seat | None:
         network, scheduler = self.network, self._scheduler

@@ -61,7 +61,7 @@ def versus(what, times, peer, target=None, ours="ours"):
         seconds(statistics.median(times[ours])),
         f"{peer}: {seconds(statistics.median(times[peer]))}",
         f"{ratio:.2f} ({min(each):.2f}-{max(each):.2f})",
-        _verdict(ratio, target, "{:.2g}".format),
+        _verdict(ratio, target, "{:.3g}".format),
     )
 
 

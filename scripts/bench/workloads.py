@@ -65,6 +65,14 @@ def round_the_ring():
     pdev.recv((rank - 1) % size)
 
 
+def whole_run(devices, calls):
+    def run():
+        with simulated(devices) as device:
+            device.execute(lambda: [pdev.all_reduce(SMALL) for _ in range(calls)][-1])
+
+    return timed(run)()
+
+
 def stress_run():
     def program(device):
         return device.collect(lambda: [pdev.all_reduce(number) for number in range(10)])
@@ -113,14 +121,17 @@ TIMES = {
     "All-reduce, 4 B": partial(in_a_step, 2, summed(SMALL), 2000),
     "All-reduce, 4 B, 8 devices": partial(in_a_step, 8, summed(SMALL), 400),
     "All-reduce of a float": partial(in_a_step, 2, summed(1.0), 2000),
+    "All-reduce of a float, 8 devices": partial(in_a_step, 8, summed(1.0), 400),
     "All-reduce, 1 MiB": partial(in_a_step, 2, summed(MIB), 500),
     "All-reduce, 16 MiB": partial(in_a_step, 2, summed(np.tile(MIB, 16)), 40),
     "All-reduce of 50 gradients": partial(in_a_step, 2, summed(TREE), 300),
+    "All-reduce of 50 gradients, 8 devices": partial(in_a_step, 8, summed(TREE), 60),
     "All-gather, 8 B": partial(in_a_step, 2, partial(pdev.all_gather, SMALL), 1500),
     "All-to-all, 256 B": partial(in_a_step, 2, partial(pdev.all_to_all, MIB[:64]), 1000),
     "Barrier": partial(in_a_step, 2, pdev.barrier, 2000),
     "Send and receive": partial(in_a_step, 2, round_the_ring, 1500),
     "Simulated all-reduce, 64 devices": partial(in_a_step, 64, summed(SMALL), 30, simulated),
+    "100 simulated all-reduces, 1,024 devices": partial(whole_run, 1024, 100),
     "Simulated messages, 64 devices": partial(in_a_step, 64, round_the_ring, 10, simulated),
     "Stress run": stress_run,
     "MPI, empty step": partial(from_the_host, 2, empty_step, 150, MpiDevice),

@@ -71,7 +71,7 @@ def test_a_shut_gate_times_out_and_still_works(kind, seconds):
     assert gate.try_for(seconds) is True
 
 
-@pytest.mark.parametrize("seconds", [2**31, 2**32 / 1e6, threading.TIMEOUT_MAX])
+@pytest.mark.parametrize("seconds", [2**31, 2**32 / 1e6, threading.TIMEOUT_MAX, math.inf])
 def test_a_huge_limit_lasts_until_the_gate_opens(kind, seconds):
     gate = kind()
     with ThreadPoolExecutor(1) as pool:

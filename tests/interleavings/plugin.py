@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 def search(request, monkeypatch, record_property):
     """`search(scenario, locks=2, lines=1)` returns the set of what the scenario returned.
 
-    It searches twice: with up to `locks` preemptions at uses of locks, queues and threads, and
+    It searches twice: with up to `locks` preemptions at uses of locks and threads, and
     with up to `lines` preemptions at those and at any line of the scenario's file, or of a
     module in which threads meet.
     `strict` makes long scenarios affordable: see `Bounds`.

@@ -1,10 +1,8 @@
-"""Stand-ins for the locks, queues, threads and clock of the standard library."""
+"""Stand-ins for the locks, threads and clock of the standard library."""
 
 import _thread
-import queue
 import threading
 import time
-from collections import deque
 from types import SimpleNamespace
 
 from tests.interleavings import modules
@@ -74,19 +72,6 @@ class RLock(Lock):
         return self._owner is threading.current_thread()
 
 
-class SimpleQueue:
-    def __init__(self):
-        self._items = deque()
-
-    def put(self, item):
-        point()
-        self._items.append(item)
-
-    def get(self):
-        point(lambda: self._items)
-        return self._items.popleft()
-
-
 def monotonic():
     return threading.current_thread().schedule.now
 
@@ -108,11 +93,10 @@ def install(monkeypatch):
         id(threading.RLock): RLock,
         id(_thread.RLock): RLock,
         id(threading.Thread): Thread,
-        id(queue.SimpleQueue): SimpleQueue,
         id(time.monotonic): monotonic,
         id(time.sleep): sleep,
     }
-    for module in _thread, queue, threading, time:
+    for module in _thread, threading, time:
         names = {name: swaps.get(id(value), value) for name, value in vars(module).items()}
         swaps[id(module)] = SimpleNamespace(**names)
     for module in modules.of_the_library():

@@ -19,7 +19,7 @@ class Bounds(NamedTuple):
     """Which schedules to try.
 
     A preemption is a switch away from a thread that could go on, or a timeout that runs out while
-    some thread could move. It can come at each use of a lock, queue or thread, and at each line
+    some thread could move. It can come at each use of a lock or thread, and at each line
     of the `watched` files. When a thread blocks or ends, every successor is tried at no cost,
     unless `strict` counts all but the oldest as a preemption too.
     """

@@ -173,6 +173,30 @@ def test_a_wait_goes_on_while_one_sender_is_left(device, once, way):
     assert device.collect(step, timeout=10)[3:] == ["late"] * (CROWD - 3)
 
 
+def test_a_second_wait_for_any_source_still_hears_that_all_senders_have_returned(once):
+    def step():
+        rank, group = pdev.rank(), [0, 1, 2]
+        if rank == 0:
+            pdev.recv(over=group)
+            received.set()
+            pdev.recv(over=group)
+        elif rank == 1:
+            once(parked=0, returned=1)
+            pdev.send("only one", 0, over=group)
+            once(parked=0, returned=2)
+        elif rank == 2:
+            once(parked=0, returned=3)
+        elif rank == 5:
+            until_stopped()
+        else:  # two outsiders return, one during each wait
+            assert rank == 3 or received.wait(10)
+            once(parked=2, returned=0)
+
+    received = threading.Event()
+    with pdev.ParallelDevice(6) as device, pytest.raises(pdev.DeadlockError):
+        device.execute(step, timeout=10)
+
+
 def test_a_return_asks_few_of_those_who_wait_for_any_source(device, once, monkeypatch):
     def hopes(receive, returned, real=Receive.hopes):
         asked.append(None)

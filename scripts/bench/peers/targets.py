@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from harness import meets, ratios, versus
 
+from peers.cases import MEASURES, SIZED
+
 KIB, MIB = 1 << 10, 1 << 20
 
 
@@ -15,10 +17,9 @@ class Target(NamedTuple):
     ours: str
     bound: tuple
     from_bytes: int = 0
-    from_devices: int = 0
 
     def covers(self, case, times):
-        large = case.nbytes >= self.from_bytes and case.devices >= self.from_devices
+        large = case.nbytes >= self.from_bytes
         return case.measure == self.measure and large and self.peer in times
 
     def ratio(self, times):
@@ -34,12 +35,15 @@ def _all_reduce(what, *fields):
 
 TWICE, AHEAD, NEAR = (">=", 2), (">", 1), (">=", 1 / 1.3)
 TARGETS = [
-    Target("`execute` no slower than TensorFlow", "dispatch", "tensorflow", "ours", (">=", 1)),
-    Target("`execute` within 1.25 times a pool", "dispatch", "pool", "ours", (">=", 0.8), 0, 8),
+    *(
+        Target(f"{MEASURES[measure]} ahead of {title}", measure, peer, "ours", AHEAD)
+        for measure in ("dispatch", *SIZED)
+        for peer, title in [("tensorflow", "TensorFlow"), ("jax", "JAX")]
+    ),
+    Target("One dispatch in 0.8 of a pool's time", "dispatch", "pool", "ours", (">=", 1 / 0.8)),
     _all_reduce("twice as fast as TensorFlow", "tensorflow", "ours", TWICE),
     _all_reduce("twice as fast as gloo", "gloo", "ours shared", TWICE),
     _all_reduce("with `out=` twice as fast as gloo", "gloo", "ours out=", TWICE),
-    _all_reduce("ahead of JAX from 64 KiB", "jax", "ours", AHEAD, 64 * KIB),
     _all_reduce("ahead of MPICH from 64 KiB", "mpi", "ours shared", AHEAD, 64 * KIB),
     _all_reduce("with `out=` ahead of MPICH from 64 KiB", "mpi", "ours out=", AHEAD, 64 * KIB),
     _all_reduce("within 1.3 times bare from 1 MiB", "bare", "ours shared", NEAR, MIB),
