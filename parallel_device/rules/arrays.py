@@ -143,6 +143,9 @@ def join(parts: Sequence[Leaf], axis: int, jobs: Jobs | None = None) -> Leaf:
     if jobs is None or not isinstance(first, np.ndarray):
         return first._joined(parts, axis, shape)
     array, window = allocate(shape, first.dtype)
-    for target, part in zip(cut(window, axis, counts), parts, strict=True):
-        fill(target, part, jobs)
+    if array.nbytes <= SLICE_BYTES:
+        jobs.append(partial(np.concatenate, parts, axis, window))
+    else:
+        for target, part in zip(cut(window, axis, counts), parts, strict=True):
+            fill(target, part, jobs)
     return array

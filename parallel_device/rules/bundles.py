@@ -65,9 +65,12 @@ class _Bundle:
         self._records: dict[np.dtype[Any], np.dtype[Any]] = {}  # threads add equal values
 
     def pack(self, leaves: Sequence[Leaf]) -> Array:
-        # It takes a third of the time of `np.concatenate`, and never hands over the GIL.
-        parts: Any = map(np.ascontiguousarray, self._pick(leaves))
-        return np.frombuffer(b"".join(parts), self._dtype)
+        parts = self._pick(leaves)
+        try:  # it takes a third of the time of `np.concatenate`, and never hands over the GIL
+            joined = b"".join(parts)
+        except TypeError:  # one of them is not in C order
+            joined = b"".join(part.tobytes() for part in parts)
+        return np.frombuffer(joined, self._dtype)
 
     def unpack(self, flat: Array) -> Sequence[Array]:
         if flat.dtype not in self._records:
