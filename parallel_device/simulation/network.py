@@ -21,6 +21,7 @@ class _Transfer:
     on_end: Callable[[float], None]
     event: int = -1  # the number of its one valid entry in the queue
     demand: dict[int, int] = field(default_factory=dict)  # by link, in its present phase
+    alone: tuple[Phase, float] | None = None  # that phase and its start, while it shares no link
 
 
 _Flow: TypeAlias = Flow[_Transfer]
@@ -31,6 +32,7 @@ class Network:
     """A queue of events. Each phase of a transfer is its latency, and then a flow over its links.
 
     A flow slows down by the total demand on the most oversubscribed of its links, its bottleneck.
+    Most transfers have their links to themselves, and need no flow until another comes along.
     """
 
     def __init__(self) -> None:
@@ -39,6 +41,7 @@ class Network:
         self._numbers = itertools.count()  # ties never depend on identity
         self._flows: dict[tuple[int, ...], _Flow] = {}  # by their links
         # The rest is by link.
+        self._last_alone: dict[int, _Transfer] = {}
         self._demand: defaultdict[int, int] = defaultdict(int)
         self._bottlenecks: dict[int, _Bottleneck] = {}
         self._users: defaultdict[int, dict[_Bottleneck, None]] = defaultdict(dict)
@@ -62,12 +65,25 @@ class Network:
         if isinstance(due, Bottleneck):
             for flow in due.reach_first_end(self._now):
                 self._leave(flow)
-        elif (phase := due.phases.pop()).shares:  # the latency is over
+        elif due.alone is None and (phase := due.phases.pop()).shares:  # the latency is over
             self._enter(due, phase)
         else:
+            due.alone = None
             self._end_phase(due)
 
     def _enter(self, transfer: _Transfer, phase: Phase) -> None:
+        for other in dict.fromkeys(map(self._last_alone.get, phase.shares)):
+            if other is not None and other.alone is not None:
+                (its_phase, since), other.alone, other.event = other.alone, None, -1
+                self._join_flow(other, its_phase, done=self._now - since)
+        if any(map(self._demand.get, phase.shares)):
+            self._join_flow(transfer, phase, done=0.0)
+        else:
+            transfer.alone = phase, self._now
+            self._last_alone.update(dict.fromkeys(phase.shares, transfer))
+            self._schedule(transfer, self._now + phase.seconds)
+
+    def _join_flow(self, transfer: _Transfer, phase: Phase, done: float) -> None:
         transfer.demand = {link: int(share * _FULL) for link, share in phase.shares.items()}
         for link, demand in transfer.demand.items():
             self._demand[link] += demand
@@ -77,7 +93,7 @@ class Network:
         if flow is None:
             flow = self._flows[links] = Flow(links)
             self._attach(flow, progress=0.0)
-        end = self._progress(flow) + phase.seconds
+        end = self._progress(flow) + phase.seconds - done
         heapq.heappush(flow.ends, (end, next(self._numbers), transfer))
         self._expect(flow)
 

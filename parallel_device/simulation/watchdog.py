@@ -41,7 +41,8 @@ class Watchdog:
         if cpu - self._cpu > _IDLE * passed:
             self._busy_at = now
         self._looked, self._cpu = now, cpu
-        if seat is None or (not step.stopped and now - self._turns.held_since < LOOK_EVERY):
+        is_recent = now - self._turns.held_since < min(LOOK_EVERY, self._limit)
+        if seat is None or (is_recent and not step.stopped):
             return
         if not step.interrupted and _is_being_debugged(seat):
             self._spared_at = now

@@ -122,7 +122,8 @@ class Mailboxes:
             receive.result = message
             if self._transport.deliver_message(message, receive, receive.takes):
                 done.append(receive)
-        self._step.complete(done)
+        if done:
+            self._step.complete(done)
 
     def _unread(self, rank: int) -> list[Message]:
         with self._lock:
