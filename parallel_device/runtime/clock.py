@@ -25,6 +25,7 @@ class Wait:
     cause: Operation[Any] | None = None  # the one that is done or has work, unless it is a stop
     error: Callable[[], BaseException] | None = None  # of a deadlock
     hopes: Collection[int] | None = None  # noted under the step's lock when a sibling returns
+    has_timed_out: bool = False  # noted by a crowded clock, under its lock
 
 
 class Clock:
@@ -71,6 +72,9 @@ class CrowdedClock(Clock):
     def park(self, wait: Wait, seconds: float) -> bool:
         is_woken = super().park(wait, seconds)
         with self._lock:
+            if not is_woken:
+                wait.has_timed_out = True
+                self._next.pop(wait, None)
             self._waking.discard(wait)
             if self._next and len(self._waking) < WOKEN_AT_ONCE:
                 self._open(self._next.popitem(last=False)[0])
@@ -78,7 +82,7 @@ class CrowdedClock(Clock):
 
     def wake(self, wait: Wait) -> None:
         with self._lock:
-            if not wait.operations:  # a sleeper may have left just now, and would wake no other
+            if wait.has_timed_out:  # its device is leaving, and would wake no other
                 wait.gate.open()
             elif wait in self._waking or len(self._waking) < WOKEN_AT_ONCE:
                 self._open(wait)

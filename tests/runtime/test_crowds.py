@@ -101,10 +101,12 @@ def test_a_crowded_clock_wakes_a_few_and_each_of_them_the_next_in_line():
         assert clock.park(wait, 0)
 
 
-def test_sleepers_that_are_woken_as_they_leave_hold_up_nobody():
+def test_those_that_are_woken_as_their_time_runs_out_hold_up_nobody():
     clock = CrowdedClock()
     for _ in range(CROWD):
-        clock.wake(Wait(None, (), clock, Gate()))
+        late = Wait(None, [None], clock, Gate())
+        assert not clock.park(late, 0)
+        clock.wake(late)
     wait = Wait(None, [None], clock, Gate())
     clock.wake(wait)
     assert clock.park(wait, 0)

@@ -54,7 +54,7 @@ class MemberRecord:
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.recent: deque[CallRecord] = deque((), RECENT_CALLS)  # written by its own thread
+        self.recent: deque[CallRecord] = deque(maxlen=RECENT_CALLS)  # written by its own thread
         # Written under the step's lock:
         self.error: BaseException | None = None
         self.abandoned = False
