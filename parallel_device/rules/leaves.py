@@ -23,6 +23,8 @@ Leaf: TypeAlias = Any
 NUMBERS = (bool, int, float, complex)
 """Python's numbers, in the order in which they promote."""
 SCALARS = frozenset((*NUMBERS, str, bytes))
+SIMPLE = SCALARS | {np.dtype(code).type for code in "?bhilqBHILQefdgFDG"}
+"""Python's scalars and NumPy's numbers: leaves of which there is only the type to check."""
 
 
 class PerDevice(ABC):

@@ -14,11 +14,9 @@ from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import bundles
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.arrays import Jobs
-from parallel_device.rules.leaves import SCALARS, Leaf, UnfitLeafError
+from parallel_device.rules.leaves import SCALARS, SIMPLE, Leaf, UnfitLeafError
 from parallel_device.rules.rule import Computation, Offer, check, compute, in_kind
 
-# Of these kinds of leaf, all but arrays have their dtype by their type.
-_SIMPLE = SCALARS | {ndarray, *(np.dtype(code).type for code in "?bhilqBHILQefdgFDG")}
 _MOST_PLANS = 256
 
 # By signature, the plans of calls that have passed their check. Each use of it is atomic.
@@ -45,7 +43,7 @@ def perform(offers: Sequence[Offer]) -> Jobs:
             break
         column.append(leaf)
     else:
-        if kind in _SIMPLE:
+        if kind is ndarray or kind in SIMPLE:
             return perform_on(column, offers)
     return compute(check(offers))
 

@@ -8,7 +8,7 @@ from numpy import ndarray
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import trees
-from parallel_device.rules.leaves import SCALARS
+from parallel_device.rules.leaves import SIMPLE
 from parallel_device.rules.mesh import Group, Over
 from parallel_device.rules.rule import Offer, Rule
 from parallel_device.runtime.call import Call
@@ -75,13 +75,13 @@ class GroupCall(Call):
         if rule.has_root:
             if (giver := rule.giver()) is not None and self.group.ranks[giver] != self.rank:
                 x = ()
-        elif (kind in SCALARS or (kind is ndarray and not x.dtype.hasobject)) and not (
-            self.label is not None
-            or Interceptor in member.features
-            or step.observers
-            or step.cancellation
-        ):  # one leaf, and nobody else to tell
-            self.rule = rule
-            if not step.stopped:
-                return self.matcher.meet(self, self.group, Offer(rule, None, [x], None))
+        elif (
+            (kind in SIMPLE or (kind is ndarray and not x.dtype.hasobject))
+            and self.label is None
+            and Interceptor not in member.features
+        ):  # one leaf, with nothing to check
+            self.rule, leaves = rule, [x]
+            if step.observers or step.stopped or step.cancellation:
+                self.checkpoint(leaves)
+            return self.matcher.meet(self, self.group, Offer(rule, None, leaves, None))
         return self.meet(self.offer(rule, x))

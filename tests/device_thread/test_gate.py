@@ -1,4 +1,4 @@
-"""Both gates behave alike. Set CI_NATIVE_GATE where a native one that is missing is a failure."""
+"""Both gates behave alike. The native one is skipped if it was not compiled, except in CI."""
 
 import importlib
 import importlib.util
@@ -15,7 +15,7 @@ import pytest
 
 from device_thread.gate import Gate, PythonGate
 
-HAS_NATIVE = importlib.util.find_spec("device_thread._gate") or "CI_NATIVE_GATE" in os.environ
+HAS_NATIVE = importlib.util.find_spec("device_thread._gate") or "CI" in os.environ
 NATIVE = pytest.param("native", marks=pytest.mark.skipif(not HAS_NATIVE, reason="not compiled"))
 NOT_COMPILED = "import sys; sys.modules['device_thread._gate'] = None\n"
 SHOW_KIND = "from device_thread import gate; print(gate.KIND, gate.Gate.__base__.__name__)"
