@@ -165,7 +165,8 @@ class DeviceThread:
 def post_each(threads: Sequence[DeviceThread], jobs: list[Job]) -> None:
     """`post` one job to each thread, for an owner who knows that all are idle and stay open.
 
-    Of many threads, each passes a job on to a later one before it begins its own.
+    Of many threads, each passes a job on to a later one before it begins its own. That uses up
+    the list `jobs`.
     """
     if len(jobs) > WOKEN_AT_ONCE:
         for later in reversed(range(WOKEN_AT_ONCE, len(jobs))):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from parallel_device.rules.leaves import Array
+from parallel_device.rules.memory import Lease
 
 _FEW = 16
 """So many arrays are quicker to try one by one than to tell apart."""
@@ -21,7 +22,9 @@ _COMMON_STRIDES = 4
 def owner(array: Array) -> Array | None:
     """The array that allocated this one's memory. `None` for foreign memory, such as a file's."""
     base = array if array.base is None else array.base
-    return base if isinstance(base, np.ndarray) and base.flags.owndata else None
+    if isinstance(base, np.ndarray) and (base.flags.owndata or isinstance(base.base, Lease)):
+        return base
+    return None
 
 
 def may_alias(one: Array, other: Array) -> bool:

@@ -135,17 +135,21 @@ def zeros_like(leaf: Leaf, shape: Sequence[int] | None = None) -> Leaf:
 def join(parts: Sequence[Leaf], axis: int, jobs: Jobs | None = None) -> Leaf:
     """`np.concatenate`, in C order whatever the layout of the parts. Without `jobs`, at once."""
     first = parts[0]
-    if isinstance(first, np.ndarray) and (jobs is None or sum(map(_nbytes, parts)) <= LARGE_BYTES):
+    if not isinstance(first, np.ndarray):
+        return first._joined(parts, axis, _joined_shape(parts, axis))
+    if jobs is None or sum(map(_nbytes, parts)) <= LARGE_BYTES:
         return freeze(np.ascontiguousarray(np.concatenate(parts, axis, dtype=first.dtype)))
-    counts = [part.shape[axis] for part in parts]
-    shape = list(first.shape)
-    shape[axis] = sum(counts)
-    if jobs is None or not isinstance(first, np.ndarray):
-        return first._joined(parts, axis, shape)
-    array, window = allocate(shape, first.dtype)
+    array, window = allocate(_joined_shape(parts, axis), first.dtype)
     if array.nbytes <= SLICE_BYTES:
         jobs.append(partial(np.concatenate, parts, axis, window))
     else:
+        counts = [part.shape[axis] for part in parts]
         for target, part in zip(cut(window, axis, counts), parts, strict=True):
             fill(target, part, jobs)
     return array
+
+
+def _joined_shape(parts: Sequence[Leaf], axis: int) -> list[int]:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return shape

@@ -11,40 +11,51 @@ import numpy as np
 from parallel_device.rules.leaves import Array
 
 _LEAST_BYTES = 1 << 20
-MOST_SPARE_BYTES = 520 << 20
+MOST_KEPT_BYTES = 520 << 20
 
 
-class _Spare(dict[int, list[Array]]):
-    """Blocks by size. Each use is atomic, since a block comes back on whichever thread drops it."""
+class Lease:
+    """The `base` of a result's memory, which so lives as long as any view of that result."""
+
+    def __init__(self, block: Array) -> None:
+        self._block = block
+        self.__array_interface__ = block.__array_interface__
 
 
-_spare = _Spare()
+# The latest blocks, oldest first. Each use is atomic, and whoever pops a block has it. No callback
+# tells of a lease's end, since Python would swallow a Ctrl-C that landed in one.
+_blocks: dict[weakref.ref[Lease], Array] = {}
 
 
 def take(nbytes: int) -> Array:
     """So many bytes, with any values. They are the caller's until the last view of them is gone."""
     if nbytes < _LEAST_BYTES:
         return np.empty(nbytes, np.uint8)
-    spare = _spare
-    try:
-        block = spare[nbytes].pop()
-    except LookupError:
-        spare.clear()  # first, so that keeping them has not raised the peak
+    block = _take_spare(nbytes)
+    if block is None:
+        _keep_only_in_use(MOST_KEPT_BYTES - nbytes)  # first, so that spares do not raise the peak
         block = np.empty(nbytes, np.uint8)
-    # Every view of a lease keeps the lease alive, because that is not itself a view.
-    lease = np.frombuffer(block.data, np.uint8)
-    weakref.finalize(lease, _give_back, weakref.ref(spare), block).atexit = False
-    return lease
+    lease = Lease(block)
+    if nbytes <= MOST_KEPT_BYTES:
+        _blocks[weakref.ref(lease)] = block
+    return np.asarray(lease)
 
 
 def release() -> None:
     """Free the spare blocks, and later those that are still in use."""
-    global _spare
-    _spare = _Spare()
+    _blocks.clear()
 
 
-def _give_back(home: "weakref.ref[_Spare]", block: Array) -> None:
-    if (spare := home()) is not None:
-        kept = sum(size * len(blocks) for size, blocks in spare.copy().items())
-        if kept + block.size <= MOST_SPARE_BYTES:
-            spare.setdefault(block.size, []).append(block)
+def _take_spare(nbytes: int) -> Array | None:
+    for lease, block in reversed(_blocks.copy().items()):
+        if lease() is None and block.size == nbytes and _blocks.pop(lease, None) is block:
+            return block
+    return None
+
+
+def _keep_only_in_use(room: int) -> None:
+    for lease, block in reversed(_blocks.copy().items()):
+        if lease() is not None and block.size <= room:
+            room -= block.size
+        else:
+            _blocks.pop(lease, None)

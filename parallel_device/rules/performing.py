@@ -19,7 +19,8 @@ from parallel_device.rules.rule import Computation, Offer, check, compute, in_ki
 
 _MOST_PLANS = 256
 
-# By signature, the plans of calls that have passed their check. Each use of it is atomic.
+# By signature, the plans of calls that have passed their check, each in a tuple since it may be
+# `None`. Each use is atomic.
 _plans: dict[object, tuple[Any]] = {}
 
 
@@ -55,7 +56,7 @@ def perform_on(column: list[Leaf], offers: Sequence[Offer]) -> Jobs:
     if kind is ndarray:
         signature: object = rule, size, first.dtype, first.shape
     else:
-        signature = None if kind is int else (rule, size, kind)  # an int may be too large
+        signature = None if kind is int else (rule, size, kind)  # an int's value needs a check
         if kind not in SCALARS:
             column = list(map(np.asarray, given))
     computation = Computation(offers, size, None, [], [], False, False)

@@ -43,7 +43,8 @@ class Rule(ABC):
         """Refuse a column that does not fit, or return a plan: whatever `compute` needs of this.
 
         It never reads an array's elements, so phantoms do as well as arrays. The plan holds no
-        leaf, since it is remembered for later columns of the same dtype and shapes.
+        leaf and never changes, since all threads use it for later columns of the same dtype and
+        shapes. Only if a member has `own` or `out` is it not remembered.
         """
         return None
 

@@ -24,8 +24,9 @@ class Wait:
     # Set before a wake-up:
     cause: Operation[Any] | None = None  # the one that is done or has work, unless it is a stop
     error: Callable[[], BaseException] | None = None  # of a deadlock
-    hopes: Collection[int] | None = None  # noted under the step's lock when a sibling returns
-    has_timed_out: bool = False  # noted by a crowded clock, under its lock
+    # Under the step's lock, the `hopes` of an operation. `None` until a sibling's return asks.
+    hopes: Collection[int] | None = None
+    has_timed_out: bool = False  # under a crowded clock's lock
 
 
 class Clock:

@@ -63,7 +63,10 @@ class Operation(Generic[T]):
         return False
 
     def hopes(self, returned: Set[int]) -> Collection[int]:
-        """Ranks of which one must return before it can become hopeless. The fewer, the better."""
+        """Ranks of which one must return before it can become hopeless. The fewer, the better.
+
+        `is_hopeless` is asked again only at their return, so override the two together.
+        """
         return ()
 
     def mismatch(self) -> str | None:

@@ -41,7 +41,7 @@ class Waits:
         self.returned: set[int] = set()
         self._unfinished = 0
         self._parked: dict[int, Wait] = {}  # by rank; whoever removes one owes it the wake-up
-        self._blocked: dict[int, Wait] = {}  # those of them that only a sibling can end
+        self._blocked: dict[int, Wait] = {}  # those that only a sibling can end, the latest last
         self._hoping: dict[int, dict[int, None]] = {}  # for a rank, all who have hoped for it
 
     # What a device does with its own operations
@@ -145,6 +145,7 @@ class Waits:
         """End a wait whose time has run out. Return False if it has been woken just now."""
         with self._lock:
             wait.gate.wait(0)  # or that wake-up would end its next wait
+            self._blocked.pop(wait.call.rank, None)
             return self._parked.pop(wait.call.rank, None) is not None
 
     # The rest runs under the lock.
@@ -231,7 +232,8 @@ class Waits:
             key = tuple(operation.party() for operation in wait.operations)
             if key not in listings:
                 awaited = {rank for operation in wait.operations for rank in operation.awaited()}
-                listings[key] = self.topology.listing(sorted(awaited))
+                which = "any other of " if wait.call.rank in awaited else ""
+                listings[key] = which + self.topology.listing(sorted(awaited))
             calls = [operation.call for operation in wait.operations]
             rows[wait.call.rank] = diagnosis.waiting_row(wait.call, calls, listings[key])
         return rows

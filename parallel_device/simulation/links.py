@@ -47,7 +47,8 @@ class Links:
         source = np.concatenate([ranks[sources], own, own, own])
         ends = np.repeat(own[[0, -1]], len(own))
         target = np.concatenate([ranks[targets], np.roll(own, 1), ends])
-        busy = np.concatenate([self._busy(sizes) - idle[0], idle * (len(own) - 1), 0 * ends])
+        not_busy = np.zeros(len(ends))
+        busy = np.concatenate([self._busy(sizes) - idle[0], idle * (len(own) - 1), not_busy])
         return self._phase(source, target, np.pad(sizes, (0, 3 * len(own))), busy, 1)
 
     def _phase(self, source: Array, target: Array, size: Array, busy: Array, rounds: int) -> Phase:

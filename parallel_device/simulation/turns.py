@@ -12,6 +12,7 @@ from parallel_device.simulation.scheduler import Scheduler
 from parallel_device.simulation.seats import Seat
 
 _CROWD = 16
+"""Among more members than this, the thread that is likely to run next is woken a turn early."""
 
 
 class Turns:

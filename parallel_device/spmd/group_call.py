@@ -81,7 +81,7 @@ class GroupCall(Call):
             and Interceptor not in member.features
         ):  # one leaf, with nothing to check
             self.rule, leaves = rule, [x]
-            if step.observers or step.stopped or step.cancellation:
+            if step.observers or step.stopped or step.cancellation:  # or it does nothing
                 self.checkpoint(leaves)
             return self.matcher.meet(self, self.group, Offer(rule, None, leaves, None))
         return self.meet(self.offer(rule, x))

@@ -44,7 +44,7 @@ def startable(
         step = call.member.step
         try:
             operation = post(call, *args, **kwargs)
-            if not operation.done:
+            if not operation.done:  # `call.wait`, without the cost of calling it
                 step.wait(call, (operation,))
             result = operation.outcome()
         except BaseException as error:

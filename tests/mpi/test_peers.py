@@ -424,3 +424,13 @@ def test_failed_steps_leave_nothing_in_the_network(device):
         with pytest.raises(KeyError):
             device.execute(fail, -number)
     assert device.collect(leftovers) == [(1, [], False, 0)] * 2
+
+
+def test_a_rank_keeps_no_spare_memory_between_steps():
+    def step():
+        before = len(memory._blocks)
+        pdev.all_reduce(np.ones(1 << 20))
+        return before, len(memory._blocks) > 0
+
+    with RecycledMpiDevice(2) as device:
+        assert device.collect(step) == device.collect(step) == [(0, True)] * 2

@@ -1,12 +1,13 @@
 """The memory of a large result is used again, but never while anybody can still see it."""
 
+import sys
 import weakref
 
 import numpy as np
 import pytest
 
 import parallel_device as pdev
-from parallel_device.rules import memory
+from parallel_device.rules import aliasing, memory
 from parallel_device.simulation import Simulator
 from tests.freeing import free_what_waits, is_freed
 
@@ -42,7 +43,7 @@ def block_of(array):
     """A weak reference to the array that owns the memory. An address could recur by chance."""
     while isinstance(array, np.ndarray):
         array = array.base
-    return weakref.ref(array.obj)
+    return weakref.ref(array._block)
 
 
 def result_of(device, call, value):
@@ -104,6 +105,31 @@ def test_a_new_size_frees_the_spare_blocks():
 
 
 def test_only_so_much_is_kept_spare(monkeypatch):
-    monkeypatch.setattr(memory, "MOST_SPARE_BYTES", 2 * SIZE)
+    monkeypatch.setattr(memory, "MOST_KEPT_BYTES", 2 * SIZE)
     blocks = list(map(block_of, [memory.take(SIZE) for _ in range(5)]))
     assert sum(block() is not None for block in blocks) == 2
+
+
+def test_a_block_beyond_that_is_not_kept(monkeypatch):
+    monkeypatch.setattr(memory, "MOST_KEPT_BYTES", SIZE)
+    block = block_of(memory.take(SIZE + 1))
+    assert block() is None
+
+
+def test_dropping_a_result_runs_no_python_which_would_swallow_ctrl_c(no_collector):
+    result, events = memory.take(SIZE), []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    del result
+    sys.setprofile(None)
+    assert "call" not in events
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_result_cannot_be_made_writable(device, call):
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        result_of(device, call, 1).setflags(write=True)
+
+
+def test_results_are_known_not_to_alias_each_other(device):
+    one, other = (result_of(device, pdev.all_reduce, value) for value in (1, 2))
+    assert aliasing.may_alias(one, one[1:]) and not aliasing.may_alias(one, other)

@@ -36,6 +36,11 @@ RULES = [
 every_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 
 
+@every_rule
+def test_a_rule_says_whether_it_has_a_root(rule):
+    assert rule.has_root == (rule.giver() is not None or rule.receiver() is not None)
+
+
 class Header(Phantom):
     """Stands for an array on another rank, so messages do not call it a phantom."""
 

@@ -223,14 +223,15 @@ def test_many_who_wait_for_any_source_share_one_line_of_the_deadlock(device):
         device.execute(lambda: pdev.recv() if pdev.rank() < 30 else None)
     title, waiting, returned, _ = str(raised.value).splitlines()
     assert title == f"CPU:30-{CROWD - 1} have returned, so CPU:0-29 would wait for ever"
-    assert waiting.split()[:6] == f"CPU:0-29 waits for CPU:0-{CROWD - 1} in recv(tag=0)".split()
+    expected = f"CPU:0-29 waits for any other of CPU:0-{CROWD - 1} in recv(tag=0)"
+    assert waiting.split()[:9] == expected.split()
     assert returned.split()[:2] == [f"CPU:30-{CROWD - 1}", "returned"]
 
 
 def test_those_who_wait_for_any_source_in_different_groups_keep_their_own_lines():
     with (
         pdev.ParallelDevice({"dp": 2, "tp": 10}) as device,
-        pytest.raises(pdev.DeadlockError, match=r"CPU:10-19 +waits for CPU:10-19 in") as raised,
+        pytest.raises(pdev.DeadlockError, match=r"CPU:10-19 .* other of CPU:10-19 in") as raised,
     ):
         device.execute(lambda: pdev.recv(over="tp"))
-    raised.match(r"CPU:0-9 +waits for CPU:0-9 in")
+    raised.match(r"CPU:0-9 +waits for any other of CPU:0-9 in")

@@ -66,7 +66,8 @@ class DeviceCore(Core):
                 f"step_id. To pass it on to fn, write kwargs={{{name!r}: ...}}."
             )
         runner = self._runner
-        runner.require_drivable(call, and_open=True)
+        runner.require_open(call)
+        runner.require_drivable(call)
         arguments = Arguments(self, self._placement, fn, args, kwargs)
         seconds = math.inf if timeout is None else checks.time_limit(timeout, "timeout")
         if cancellation is not None:

@@ -50,12 +50,10 @@ class Runner:
         if self.sequence.closed:
             raise closed_error(call)
 
-    def require_drivable(self, call: str, and_open: bool = False) -> None:
+    def require_drivable(self, call: str) -> None:
         """Refuse a caller that this device's steps would be waiting for."""
         if os.getpid() != self._pid:
             raise _forked_error(call)
-        if and_open and self.sequence.closed:
-            raise closed_error(call)
         if threading.get_ident() in self._hosts:
             raise FailedPreconditionError(
                 f"{call} interrupted another call of this ParallelDevice on the same thread, as a "

@@ -10,6 +10,7 @@ from parallel_device.mpi.peers.collectives import Collectives
 from parallel_device.mpi.peers.messages import Messages
 from parallel_device.mpi.peers.network import ROUND
 from parallel_device.mpi.peers.progress import Progress
+from parallel_device.rules import memory
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.rule import Offer
 from parallel_device.runtime.failures.records import CallRecord
@@ -105,6 +106,7 @@ class PeerMatcher(Matcher):
 
     def close(self) -> None:
         self._alone.close()
+        memory.release()  # a host may have many ranks, and each would keep its own
 
     def forget(self) -> None:
         """As the network's listener, let go of all that never matched."""
