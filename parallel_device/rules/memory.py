@@ -10,7 +10,7 @@ import numpy as np
 
 from parallel_device.rules.leaves import Array
 
-_LEAST_BYTES = 1 << 20
+_LEAST_BYTES = 4 << 20  # for less, malloc does better: it gives a thread what is in its own cache
 MOST_KEPT_BYTES = 520 << 20
 
 

@@ -11,7 +11,7 @@ from parallel_device.rules import aliasing, memory
 from parallel_device.simulation import Simulator
 from tests.freeing import free_what_waits, is_freed
 
-SIZE = 1 << 20  # bytes, the least that is kept
+SIZE = 4 << 20  # bytes, the least that is kept
 CALLS = [pdev.all_gather, pdev.all_to_all, pdev.all_reduce]
 HOLDS = {
     "itself": lambda y: y,
