@@ -29,17 +29,20 @@ class DisagreementError(Exception):
         self.what = what
         self.sides = sides  # what each member has, in group order
         self.remedy = remedy
-        self.where = ""  # the path of the leaf, if it is about one
+        self.where = ""  # the path in the tree, if it is about a part of one
 
 
-def same_structure(flattened: Sequence[tuple[list[Leaf], Structure]]) -> None:
-    """Require that all trees have the same containers and keys."""
+def same_structure(flattened: Sequence[tuple[list[Leaf], Structure]], name: str) -> None:
+    """Require that every member's tree `name` has the same containers and keys."""
     first = flattened[0][1]
     if any(structure != first for _, structure in flattened):
-        sides = [trees.describe_tree(structure, leaves) for leaves, structure in flattened]
+        where, parts = trees.first_difference(name, [structure for _, structure in flattened])
+        sides = list(map(trees.describe_tree, parts, (leaves for leaves, _ in flattened)))
         hints = (trees.asarray_hint(structure, leaves) for leaves, structure in flattened)
         remedy = "Every device must have the same containers and keys." + max(hints)
-        raise DisagreementError("tree structure", sides, remedy)
+        disagreement = DisagreementError("tree structure", sides, remedy)
+        disagreement.where = "" if where == name else where
+        raise disagreement
 
 
 def same_dtype(column: Sequence[Leaf]) -> Sequence[Leaf]:

@@ -126,7 +126,7 @@ def check(offers: Sequence[Offer]) -> Computation:
             same_call(offers)
         if giver is None and offer.structure != structure:
             same_call(offers)  # which says more
-            agreement.same_structure([(each.leaves, each.structure) for each in offers])
+            agreement.same_structure([(each.leaves, each.structure) for each in offers], "x")
         if offer.own is not None:
             has_own = True
         if offer.out is not None:

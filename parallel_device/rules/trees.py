@@ -79,14 +79,30 @@ def path(name: str, structure: Structure, index: int) -> str:
     """How a user would spell leaf `index` of the tree `name`: `x["bias"]`."""
     while structure is not None and not structure.is_leaf():
         position, index = _child_that_has(structure, index)
-        if structure.type in _SEQUENCES:
-            name += f"[{position}]"  # without making an accessor for each of its siblings
-        else:
-            top = structure.one_level()
-            assert top is not None
-            name = _spell(name, top.accessors()[position])
-        structure = structure.child(position)
+        name, structure = _child_path(name, structure, position), structure.child(position)
     return name
+
+
+def first_difference(name: str, structures: Sequence[Structure]) -> tuple[str, Sequence[Structure]]:
+    """The path at which unequal structures first differ, and what each of them has there."""
+    nodes = [each for each in structures if each is not None]
+    if len(nodes) < len(structures) or _differ([node.one_level() for node in nodes]):
+        return name, structures
+    children = enumerate(zip(*(node.children() for node in nodes), strict=True))
+    position, parts = next((i, parts) for i, parts in children if _differ(parts))
+    return first_difference(_child_path(name, nodes[0], position), parts)
+
+
+def _differ(structures: Sequence[Structure]) -> bool:
+    return any(each != structures[0] for each in structures)
+
+
+def _child_path(name: str, structure: optree.PyTreeSpec, position: int) -> str:
+    if structure.type in _SEQUENCES:
+        return f"{name}[{position}]"  # without making an accessor for each of its siblings
+    top = structure.one_level()
+    assert top is not None
+    return _spell(name, top.accessors()[position])
 
 
 def _child_that_has(structure: optree.PyTreeSpec, index: int) -> tuple[int, int]:

@@ -84,5 +84,23 @@ def test_python_ints_become_arrays_only_if_64_bits_hold_them():
 
 def test_lists_of_different_lengths_get_a_hint():
     with pytest.raises(DisagreementError, match=r"use np\.asarray") as raised:
-        agreement.same_structure([trees.flatten([1, 2]), trees.flatten([1])])
+        agreement.same_structure([trees.flatten([1, 2]), trees.flatten([1])], "x")
     assert raised.value.sides == ["[*, *]", "[*]"]
+
+
+@pytest.mark.parametrize(
+    ("odd", "where", "sides"),
+    [
+        ({"b": [0, {"bias": 0}], "a": 0}, 'x["b"][1]', ["{'w': *}", "{'bias': *}"]),
+        ({"a": 0, "b": [0, 0]}, 'x["b"][1]', ["{'w': *}", "*"]),
+        ({"a": 0, "b": [0, {"w": None}]}, 'x["b"][1]["w"]', ["*", "None"]),
+        ({"a": 0, "b": (0, {"w": 0})}, 'x["b"]', ["[*, {'w': *}]", "(*, {'w': *})"]),
+        ({"a": [], "b": []}, 'x["a"]', ["*", "[]"]),
+        ({"a": 0}, "", ["{'a': *, 'b': [*, {'w': *}]}", "{'a': *}"]),
+    ],
+)
+def test_trees_are_shown_only_where_they_first_differ(odd, where, sides):
+    usual = trees.flatten({"a": 0, "b": [0, {"w": 0}]})
+    with pytest.raises(DisagreementError) as raised:
+        agreement.same_structure([usual, usual, trees.flatten(odd)], "x")
+    assert (raised.value.where, raised.value.sides) == (where, [sides[0], *sides])

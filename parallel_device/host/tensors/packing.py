@@ -129,7 +129,7 @@ def _zip(
                     f"on {core.topology.labels[rank]}, {where} {unfit}"
                     + (_USE_COLLECT if returned else "")
                 ) from None
-    agreement.same_structure(flattened)
+    agreement.same_structure(flattened, name)
     structure = flattened[0][1]
     tensors: list[ParallelTensor] = []
     try:
