@@ -25,11 +25,11 @@ from parallel_device.rules.trees import Structure
 class DisagreementError(Exception):
     """Members differ in `what`. The floors above add who they are and where they called."""
 
-    def __init__(self, what: str, sides: Sequence[str], remedy: str) -> None:
+    def __init__(self, what: str, sides: Sequence[str], remedy: str, where: str = "") -> None:
         self.what = what
         self.sides = sides  # what each member has, in group order
         self.remedy = remedy
-        self.where = ""  # the path in the tree, if it is about a part of one
+        self.where = where  # the path in the tree, if it is about a part of one
 
 
 def same_structure(flattened: Sequence[tuple[list[Leaf], Structure]], name: str) -> None:
@@ -40,9 +40,7 @@ def same_structure(flattened: Sequence[tuple[list[Leaf], Structure]], name: str)
         sides = list(map(trees.describe_tree, parts, (leaves for leaves, _ in flattened)))
         hints = (trees.asarray_hint(structure, leaves) for leaves, structure in flattened)
         remedy = "Every device must have the same containers and keys." + max(hints)
-        disagreement = DisagreementError("tree structure", sides, remedy)
-        disagreement.where = "" if where == name else where
-        raise disagreement
+        raise DisagreementError("tree structure", sides, remedy, "" if where == name else where)
 
 
 def same_dtype(column: Sequence[Leaf]) -> Sequence[Leaf]:
