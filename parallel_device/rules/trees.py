@@ -85,12 +85,13 @@ def path(name: str, structure: Structure, index: int) -> str:
 
 def first_difference(name: str, structures: Sequence[Structure]) -> tuple[str, Sequence[Structure]]:
     """The path at which unequal structures first differ, and what each of them has there."""
-    nodes = [each for each in structures if each is not None]
-    if len(nodes) < len(structures) or _differ([node.one_level() for node in nodes]):
-        return name, structures
-    children = enumerate(zip(*(node.children() for node in nodes), strict=True))
-    position, parts = next((i, parts) for i, parts in children if _differ(parts))
-    return first_difference(_child_path(name, nodes[0], position), parts)
+    while True:
+        nodes = [each for each in structures if each is not None]
+        if len(nodes) < len(structures) or _differ([node.one_level() for node in nodes]):
+            return name, structures
+        children = enumerate(zip(*(node.children() for node in nodes), strict=True))
+        position, structures = next((i, parts) for i, parts in children if _differ(parts))
+        name = _child_path(name, nodes[0], position)
 
 
 def _differ(structures: Sequence[Structure]) -> bool:

@@ -1,4 +1,5 @@
 import numpy as np
+import optree
 import pytest
 
 from parallel_device.rules import agreement, trees
@@ -104,3 +105,13 @@ def test_trees_are_shown_only_where_they_first_differ(odd, where, sides):
     with pytest.raises(DisagreementError) as raised:
         agreement.same_structure([usual, usual, trees.flatten(odd)], "x")
     assert (raised.value.where, raised.value.sides) == (where, [sides[0], *sides])
+
+
+def test_the_deepest_trees_that_can_be_flattened_are_told_apart():
+    one, other = [0], (0,)
+    depth = optree.MAX_RECURSION_DEPTH - 1
+    for _ in range(depth):
+        one, other = [one], [other]
+    with pytest.raises(DisagreementError) as raised:
+        agreement.same_structure([trees.flatten(one), trees.flatten(other)], "x")
+    assert (raised.value.where, raised.value.sides) == ("x" + "[0]" * depth, ["[*]", "(*,)"])
