@@ -141,7 +141,11 @@ def test_a_read_cannot_be_written_to_or_reshaped_into_the_variable(make_device):
         device.execute(lambda: v.value.fill(1))
     with pytest.raises(ValueError, match="WRITEABLE"):
         device.execute(lambda: v.value.setflags(write=True))
-    device.execute(lambda: v.value.resize((2, 1)))
+    if np.lib.NumpyVersion(np.__version__) < "2.6.0":  # it reshapes even a read-only array
+        device.execute(lambda: v.value.resize((2, 1)))
+    else:
+        with pytest.raises(ValueError, match="read-only"):
+            device.execute(lambda: v.value.resize((2, 1)))
     assert values(v) == [[0, 0], [0, 0]]
 
 
