@@ -29,10 +29,11 @@ class PythonGate:
 
     def open(self) -> None:
         """Let the waiter through once. Opening an open gate does nothing."""
-        try:  # noqa: SIM105 (contextlib.suppress would cost more than the call)
+        try:
             self._lock.release()
-        except RuntimeError:
-            pass
+        except RuntimeError as error:
+            if error.args != ("release unlocked lock",):  # a signal handler raised it
+                raise
 
     def park(self) -> None:
         """Wait without limit, on a worker thread, and shut the gate again."""

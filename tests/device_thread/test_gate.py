@@ -62,6 +62,18 @@ def test_opens_before_the_wait_are_remembered_once(kind, opens):
         assert gate.try_for(0) is False
 
 
+def test_opening_does_not_swallow_the_error_of_a_signal_handler(kind):
+    def handler(frame, event, argument):
+        if event == "c_return":  # Python runs handlers as a call into C returns
+            raise RuntimeError("the handler's")
+
+    gate = kind()
+    with pytest.raises(RuntimeError, match="the handler's"):
+        sys.setprofile(handler)  # which is unset once it has raised
+        gate.open()
+    assert gate.try_for(0) is True
+
+
 @pytest.mark.parametrize("seconds", [0, -1, -1e-6, -math.inf, 1e-9, 0.005])
 def test_a_shut_gate_times_out_and_still_works(kind, seconds):
     gate, start = kind(), time.monotonic()
