@@ -24,8 +24,8 @@ from device_thread import (
     ParallelDeviceError,
     UnavailableError,
 )
-from parallel_device.host.checkpoint.layout import Replicated, Split
 from parallel_device.host.device import ParallelDevice
+from parallel_device.host.tensors.layout import Replicated, Split
 from parallel_device.host.tensors.tensor import ParallelTensor
 from parallel_device.host.tensors.variable import Variable
 from parallel_device.runtime.failures.outcomes import Outcome, outcomes

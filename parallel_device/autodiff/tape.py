@@ -16,7 +16,7 @@ from autograd.core import VJPNode, backward_pass
 from autograd.extend import defvjp, primitive
 from autograd.tracer import getval, isbox
 
-from parallel_device.rules.leaves import NUMBERS, Leaf, PerDevice, UnfitLeafError
+from parallel_device.rules.leaves import NUMBERS, DeviceLocal, Leaf, UnfitLeafError
 
 Transpose: TypeAlias = Callable[[list[Leaf]], Sequence[Leaf]]
 """From the cotangents of some results to those of their inputs."""
@@ -54,8 +54,8 @@ def _refuse(box: object) -> NoReturn:
 
 # autograd's own `grad` may be nested with ours, so both must draw from one counter.
 _levels = tracer.trace_stack = _Levels(tracer.trace_stack.top)
-# Whatever takes plain data (messages, variables, options) asks a `PerDevice` for its value.
-PerDevice.register(tracer.Box)
+# Whatever takes plain data (messages, variables, options) asks a `DeviceLocal` for its value.
+DeviceLocal.register(tracer.Box)
 tracer.Box._here = _refuse
 
 

@@ -27,7 +27,7 @@ SIMPLE = SCALARS | {np.dtype(code).type for code in "?bhilqBHILQefdgFDG"}
 """Python's scalars and NumPy's numbers: leaves of which there is only the type to check."""
 
 
-class PerDevice(ABC):
+class DeviceLocal(ABC):
     """Something that has one value on each device, and in device code stands for that value."""
 
     __slots__ = ()
@@ -40,7 +40,7 @@ class PerDevice(ABC):
 def local(value: Any) -> Any:
     """An option's value on the calling device, if it has one on each."""
     try:
-        return value._here() if isinstance(value, PerDevice) else value
+        return value._here() if isinstance(value, DeviceLocal) else value
     except UnfitLeafError as unfit:
         raise InvalidArgumentError(f"an option {unfit}") from None
 
@@ -62,7 +62,7 @@ def as_leaf(value: Any) -> Leaf:
         raise UnfitLeafError(
             f"is a {type(value).__name__}, whose meaning would be lost. Pass np.asarray(...) of it."
         )
-    if isinstance(value, PerDevice):
+    if isinstance(value, DeviceLocal):
         return as_leaf(value._here())
     raise UnfitLeafError(
         f"is {checks.shown(value)}, of type {type(value).__name__}, and not an array or a scalar. "

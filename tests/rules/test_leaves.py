@@ -3,7 +3,7 @@ import pytest
 
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import leaves
-from parallel_device.rules.leaves import PerDevice, UnfitLeafError
+from parallel_device.rules.leaves import DeviceLocal, UnfitLeafError
 from parallel_device.rules.phantom import Phantom
 
 
@@ -11,7 +11,7 @@ class Remote(Phantom):
     pass
 
 
-class Here(PerDevice):
+class Here(DeviceLocal):
     def __init__(self, value):
         self.value = value
 

@@ -10,7 +10,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from parallel_device.host.checkpoint import folder, outline
-from parallel_device.host.checkpoint.layout import (
+from parallel_device.host.checkpoint.manifest import Record
+from parallel_device.host.checkpoint.saving import naming, with_values
+from parallel_device.host.checkpoint.shards import Reader, Stored, can_exist
+from parallel_device.host.core import Core
+from parallel_device.host.tensors.layout import (
     Box,
     Grid,
     Layout,
@@ -19,10 +23,6 @@ from parallel_device.host.checkpoint.layout import (
     join,
     whole,
 )
-from parallel_device.host.checkpoint.manifest import Record
-from parallel_device.host.checkpoint.saving import naming, with_values
-from parallel_device.host.checkpoint.shards import Reader, Stored, can_exist
-from parallel_device.host.core import Core
 from parallel_device.rules import arrays
 from parallel_device.rules.leaves import Array, UnfitLeafError
 from parallel_device.rules.mesh import Mesh

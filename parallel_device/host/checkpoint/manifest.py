@@ -11,8 +11,8 @@ from typing import Any
 from device_thread import checks
 from device_thread.errors import FailedPreconditionError
 from parallel_device.host.checkpoint import outline, shards
-from parallel_device.host.checkpoint.layout import Layout, Replicated, Split
 from parallel_device.host.checkpoint.shards import Stored
+from parallel_device.host.tensors.layout import Layout, Replicated, Split
 from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.topology import Topology
 

@@ -12,7 +12,7 @@ import optree
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.host.checkpoint.layout import Layout, Replicated, Split
+from parallel_device.host.tensors.layout import Layout, Replicated, Split
 from parallel_device.rules.leaves import SCALARS
 
 

@@ -13,10 +13,10 @@ import numpy as np
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.host.checkpoint import folder, outline, shards
-from parallel_device.host.checkpoint.layout import Shape, join
 from parallel_device.host.checkpoint.manifest import Manifest, Record
 from parallel_device.host.checkpoint.shards import Stored
 from parallel_device.host.core import Core
+from parallel_device.host.tensors.layout import Shape, join
 from parallel_device.host.tensors.tensor import ParallelTensor, localized
 from parallel_device.host.tensors.variable import Variable
 from parallel_device.rules import trees

@@ -19,7 +19,7 @@ from numpy.lib import format as npy
 
 from device_thread import checks
 from device_thread.errors import DataLossError
-from parallel_device.host.checkpoint.layout import Box, Shape, shape_of, whole
+from parallel_device.host.tensors.layout import Box, Shape, shape_of, whole
 from parallel_device.rules.leaves import Array, UnfitLeafError
 from parallel_device.runtime.call import Call
 from parallel_device.runtime.step import this_thread

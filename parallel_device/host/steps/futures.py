@@ -13,7 +13,7 @@ from parallel_device.host.steps import waiting
 from parallel_device.host.steps.request import Request
 from parallel_device.host.steps.sequence import StepSequence
 from parallel_device.host.steps.submissions import Submissions
-from parallel_device.rules.leaves import PerDevice, UnfitLeafError
+from parallel_device.rules.leaves import DeviceLocal, UnfitLeafError
 
 _FUTURES_GLOBALS = vars(sys.modules[Future.__module__])
 
@@ -32,7 +32,7 @@ class _Condition(threading.Condition):
     __exit__: Any = property(attrgetter("_lock.__exit__"))
 
 
-class StepFuture(Future[Any], PerDevice):
+class StepFuture(Future[Any], DeviceLocal):
     """The future of one step. `wait_until(condition, call, seconds)` waits for its device."""
 
     def __init__(

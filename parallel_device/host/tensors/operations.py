@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules.leaves import PerDevice
+from parallel_device.rules.leaves import DeviceLocal
 
 _WRITE_TO_FIRST_ARGUMENT = frozenset(
     {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
@@ -74,7 +74,7 @@ def _attribute(name: str) -> Any:
     )
 
 
-class Operations(PerDevice):
+class Operations(DeviceLocal):
     """What makes a `ParallelTensor` look like an array."""
 
     __slots__ = ()

@@ -15,8 +15,8 @@ from parallel_device.host.tensors.tensor import ParallelTensor, _is_same, locali
 from parallel_device.rules import agreement, arrays, trees
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.leaves import (
+    DeviceLocal,
     Leaf,
-    PerDevice,
     UnfitLeafError,
     as_leaf,
     describe,
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from parallel_device.runtime.step import Step
 
 
-class Variable(PerDevice):
+class Variable(DeviceLocal):
     """One independent tree of arrays on each device. Make one with `device.variable`.
 
     In device code it stands for that device's value, and on the host for all of them. A device
