@@ -26,12 +26,15 @@ from device_thread import (
 )
 from parallel_device.host.device import ParallelDevice
 from parallel_device.host.tensors.layout import Replicated, Split
+from parallel_device.host.tensors.per_device import PerDevice
 from parallel_device.host.tensors.tensor import ParallelTensor
 from parallel_device.host.tensors.variable import Variable
+from parallel_device.rules.containers import register_dataclass
 from parallel_device.runtime.failures.outcomes import Outcome, outcomes
 from parallel_device.runtime.matching.messages import ANY_TAG
 from parallel_device.spmd.collectives import (
     all_gather,
+    all_gather_object,
     all_reduce,
     all_to_all,
     assert_replicated,
@@ -78,11 +81,13 @@ __all__ = [
     "ParallelDevice",
     "ParallelDeviceError",
     "ParallelTensor",
+    "PerDevice",
     "Replicated",
     "Split",
     "UnavailableError",
     "Variable",
     "all_gather",
+    "all_gather_object",
     "all_reduce",
     "all_to_all",
     "assert_replicated",
@@ -100,6 +105,7 @@ __all__ = [
     "recv",
     "reduce",
     "reduce_scatter",
+    "register_dataclass",
     "rng",
     "route",
     "scan",

@@ -8,10 +8,10 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Never, Self
+from typing import Any, Never, Self, TypeVar
 
 from loguru import logger
 
@@ -24,6 +24,7 @@ from parallel_device.host.steps.arguments import Placement, checked_placement
 from parallel_device.host.steps.device_core import DeviceCore
 from parallel_device.host.steps.runner import Runner
 from parallel_device.host.tensors import packing, sharding
+from parallel_device.host.tensors.per_device import PerDevice
 from parallel_device.host.tensors.tensor import ParallelTensor
 from parallel_device.host.tensors.variable import Variable, make_variable
 from parallel_device.rules.mesh import Over
@@ -32,6 +33,8 @@ from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.step import StepConfig
 from parallel_device.runtime.threads import ThreadBackend
 from parallel_device.runtime.tracing.events import Recorder
+
+T = TypeVar("T")
 
 
 class ParallelDevice:
@@ -128,13 +131,19 @@ class ParallelDevice:
 
     # Getting data on and off
 
-    def split(self, x: Any, axis: int = 0, *, over: Over = None, copy: bool = False) -> Any:
+    def split(
+        self, x: Any, axis: int = 0, *, over: Over = None, copy: bool = False, layout: Any = None
+    ) -> Any:
         """Shard each array in the tree `x` as `np.array_split` does, without copying.
 
         With `over`, shard along those mesh axes and replicate along the others; a tensor can be
         split again. The shards borrow the memory of `x`, unless `copy` takes a snapshot.
+        `layout`, a tree prefix of `Replicated()` and `Split(...)`, stands for `axis` and `over`.
         """
         self._runner.require_open("split")
+        if layout is not None:
+            sharding.require_layout_alone(axis, over)
+            return sharding.split_by_layout(self._core, x, layout, copy)
         return sharding.split(self._core, x, axis, over, copy)
 
     def replicate(self, x: Any, *, copy: bool = False) -> Any:
@@ -156,8 +165,11 @@ class ParallelDevice:
         """Turn a tree of tensors into one tree of read-only arrays a device."""
         return packing.unpack(self._core, x)
 
-    def concatenate(self, x: Any, axis: int = 0, *, over: Over = None) -> Any:
-        """Undo `split`: give new host arrays if `over` covers the whole mesh, and else tensors."""
+    def concatenate(self, x: Any, axis: int = 0, *, over: Over = None, layout: Any = None) -> Any:
+        """Undo `split`: give new host arrays, or tensors if `over` leaves out a mesh axis."""
+        if layout is not None:
+            sharding.require_layout_alone(axis, over)
+            return sharding.concatenate_by_layout(self._core, x, layout)
         return sharding.concatenate(self._core, x, axis, over)
 
     # Running
@@ -310,6 +322,28 @@ class ParallelDevice:
 
     # State
 
+    def create(
+        self,
+        fn: Callable[..., T],
+        /,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
+        step_id: int | None = None,
+        **misplaced: Never,
+    ) -> PerDevice[T]:
+        """As `execute`, but keep what `fn` returns on each device, and return a handle on that.
+
+        It may be any object, such as a model or an open file, and need not pickle.
+        """
+        __tracebackhide__ = True
+        request = self._core.request(
+            "create", fn, args, kwargs, timeout, cancellation, step_id, misplaced
+        )
+        handle: PerDevice[T] = self._runner.run(request)
+        return handle
+
     def variable(self, x: Any) -> Variable:
         """One independent value a device, copied from a tree of tensors or of plain values."""
         __tracebackhide__ = True
@@ -326,16 +360,25 @@ class ParallelDevice:
         __tracebackhide__ = True
         saving.save(self._core, path, state, layout)
 
-    def load(self, path: str | os.PathLike[str], *, layout: Any = None, like: Any = None) -> Any:
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        layout: Any = None,
+        like: Any = None,
+        select: Iterable[Any] | None = None,
+        strict: bool = False,
+    ) -> Any:
         """Read what `save` wrote, with tensors where tensors and variables were.
 
         On another mesh, each tensor is cut again by its layout, from `save` or from `layout`.
-        `like` is a tree that supplies container types, such as named tuples.
+        `like` is a tree that supplies container types, such as named tuples, and with `strict` also
+        the shapes and dtypes to require. `select` lists the only top-level keys to read.
         """
         from parallel_device.host.checkpoint import loading
 
         __tracebackhide__ = True
-        return loading.load(self._core, path, layout, like)
+        return loading.load(self._core, path, layout, like, select, strict)
 
     # Tracing
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device.rules import trees
+from parallel_device.rules import foreign, text, trees
 from parallel_device.rules.leaves import (
     NUMBERS,
     SCALARS,
@@ -19,6 +19,7 @@ from parallel_device.rules.leaves import (
     describe,
     is_phantom,
 )
+from parallel_device.rules.objects import Pickled
 from parallel_device.rules.trees import Structure
 
 
@@ -47,15 +48,18 @@ def same_dtype(column: Sequence[Leaf]) -> Sequence[Leaf]:
     """Return the column in its one dtype, as all Python scalars or all arrays.
 
     Only Python scalars are promoted, as NumPy does it: to the widest among themselves, or to the
-    dtype of the arrays beside them if that holds their kind and size.
+    dtype of the arrays beside them if that holds their kind and size. Text takes the widest width.
     """
     kinds = set(map(type, column))
     if len(kinds) == 1:
-        if kinds <= SCALARS:
+        if kinds <= SCALARS or Pickled in kinds:
             return column
         # A NumPy number's type settles its dtype, which is not so for text, times or records.
         if isinstance(column[0], np.generic) and column[0].dtype.kind in "biufc":
             return list(map(np.asarray, column))
+    elif Pickled in kinds:
+        remedy = "Pass an array or a scalar on all devices or on none, or use send and recv."
+        raise DisagreementError("kind of value", _sides(column), remedy)
     elif any(map(is_phantom, column)):
         remedy = "A Phantom on one device needs a Phantom on every device."
         raise DisagreementError("kind of array", _sides(column), remedy)
@@ -66,8 +70,8 @@ def same_dtype(column: Sequence[Leaf]) -> Sequence[Leaf]:
             return [widest(leaf) for leaf in column]
     else:
         dtype = typed[0].dtype
-        if dtype.kind in "US" and all(_is_text_scalar(leaf, dtype.kind) for leaf in column):
-            return _as_arrays_of(np.array(column).dtype, column)
+        if dtype.kind in "US" and all(text.is_text(leaf, dtype.kind) for leaf in column):
+            return _as_arrays_of(text.dtype_for(column), column)
         if all(_fits(leaf, dtype) for leaf in column):
             return _as_arrays_of(dtype, column)
     raise DisagreementError(
@@ -125,6 +129,8 @@ def as_arrays(column: Sequence[Leaf]) -> Sequence[Array]:
     kind = type(column[0])
     if kind not in SCALARS:
         return column
+    if kind in (str, bytes):
+        return _as_arrays_of(text.dtype_for(column), column)
     if kind is not int:
         return _as_arrays_of(np.array(column).dtype, column)
     for dtype in (np.dtype(np.int64), np.dtype(np.uint64)):
@@ -134,16 +140,18 @@ def as_arrays(column: Sequence[Leaf]) -> Sequence[Array]:
 
 
 def _as_arrays_of(dtype: np.dtype[Any], column: Sequence[Leaf]) -> list[Array]:
-    return [np.asarray(x, dtype) if type(x) in SCALARS or np.isscalar(x) else x for x in column]
-
-
-def _is_text_scalar(leaf: Leaf, kind: str) -> bool:
-    return isinstance(leaf, str if kind == "U" else bytes)
+    arrays = (np.asarray(x, dtype) if type(x) in SCALARS or np.isscalar(x) else x for x in column)
+    return [array if array.dtype == dtype else array.astype(dtype) for array in arrays]
 
 
 def _fits(leaf: Leaf, dtype: np.dtype[Any]) -> bool:
     if type(leaf) not in SCALARS:
         return bool(leaf.dtype == dtype)
+    if isinstance(leaf, str | bytes):
+        return text.fits(leaf, dtype)
+    if type(leaf) in (bool, int, float) and foreign.is_small_float(dtype):
+        with np.errstate(all="ignore"):  # some have no infinity, and give NaN instead
+            return not math.isfinite(leaf) or math.isfinite(np.asarray(float(leaf)).astype(dtype))
     if type(leaf) not in NUMBERS or dtype.kind not in "biufc":
         return False
     if type(leaf) is int and dtype.kind in "iu":

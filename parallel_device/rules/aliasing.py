@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -30,6 +30,17 @@ def owner(array: Array) -> Array | None:
 def may_alias(one: Array, other: Array) -> bool:
     """As `np.may_share_memory`, which misses two maps of one file."""
     return (owner(one) is None and owner(other) is None) or np.may_share_memory(one, other)
+
+
+def unshared(parts: Sequence[Any]) -> list[Any]:
+    """`parts`, with a writable copy for each array that is read-only or is among them twice."""
+    uses = Counter(part.ctypes.data for part in parts if type(part) is np.ndarray and part.size)
+    return [
+        part.copy(order="K")
+        if type(part) is np.ndarray and (uses[part.ctypes.data] > 1 or not part.flags.writeable)
+        else part
+        for part in parts
+    ]
 
 
 class AddressBook:

@@ -1,12 +1,13 @@
 """The buffers in `out=`: they must fit, and writing one must spoil nothing that is still needed."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import aliasing, arrays, trees
+from parallel_device.rules import aliasing, arrays, foreign, trees
 from parallel_device.rules.folding import fold_for
 from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe, is_phantom
 from parallel_device.rules.rule import Offer
@@ -18,17 +19,20 @@ _Use: TypeAlias = tuple[Array, int, int]
 def attach(offer: Offer, out: object, op: str) -> None:
     """Check one member's `out=`, and put its buffers in the offer."""
     leaves, structure = offer.leaves, offer.structure
-    buffers, out_structure = trees.flatten(out)
+    buffers, out_structure = trees.flatten(out, "out")
     if out_structure != structure:
         raise InvalidArgumentError(
             f"out must have the structure of x, {trees.describe_tree(structure, leaves)}"
         )
+    offer.restorers = {}
     for index, buffer in enumerate(buffers):
         if is_phantom(leaves[index]):
             continue
         leaves[index] = np.asarray(leaves[index])  # a scalar too must keep the dtype checked here
         try:
-            _require_room(buffer, op, leaves[index])
+            if type(buffer) is not np.ndarray and foreign.library_of(buffer):
+                buffers[index], offer.restorers[index] = as_leaf(buffer), partial(_given, buffer)
+            _require_room(buffers[index], op, leaves[index])
         except UnfitLeafError as unfit:
             raise InvalidArgumentError(f"{trees.path('out', structure, index)} {unfit}") from None
     offer.out = buffers
@@ -98,6 +102,10 @@ def _overlap_error(offers: Sequence[Offer], *uses: _Use) -> InvalidArgumentError
         f"{first} and {second} share memory, so one result would spoil the other. "
         "Give each its own buffer, or pass no out."
     )
+
+
+def _given(buffer: object, filled_view: Array) -> object:
+    return buffer
 
 
 def _require_room(buffer: object, op: str, value: Array) -> None:

@@ -11,6 +11,7 @@ import optree
 from numpy import ndarray  # quicker than `np.ndarray`, on the way of every leaf
 
 from parallel_device.rules.arrays import LARGE_BYTES
+from parallel_device.rules.foreign import is_small_float
 from parallel_device.rules.leaves import Array, Leaf
 
 FEWEST = 4
@@ -88,7 +89,7 @@ def _runs(forms: Forms) -> list[list[int]]:
         if type(form) is tuple:
             dtype, shape = form
             nbytes = dtype.itemsize * math.prod(shape)
-            if dtype.kind in "biuf" and 0 < nbytes <= SMALL_BYTES:
+            if dtype.kind in "biuf" and not is_small_float(dtype) and 0 < nbytes <= SMALL_BYTES:
                 if nbytes > room.get(dtype, 0):
                     runs.setdefault(dtype, []).append([])
                     room[dtype] = LARGE_BYTES

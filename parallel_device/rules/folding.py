@@ -4,14 +4,14 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from parallel_device.rules import agreement, aliasing, arrays
+from parallel_device.rules import agreement, aliasing, arrays, foreign
 from parallel_device.rules.arrays import Jobs
 from parallel_device.rules.leaves import SCALARS, Array, Leaf, UnfitLeafError
-from parallel_device.rules.operators import EXACT, KINDS, UFUNCS
+from parallel_device.rules.operators import TABLE
 
 
 @functools.lru_cache(maxsize=256)
@@ -24,20 +24,25 @@ class Fold:
     """One operator on one dtype: `functools.reduce(ufunc, values)`, widened where NumPy widens."""
 
     def __init__(self, op: str, dtype: np.dtype[Any]) -> None:
-        if dtype.kind not in KINDS[op]:
-            raise UnfitLeafError(f"has dtype {dtype}, which has no {op}. Pass numbers.")
-        self.ufunc = UFUNCS[op]
+        kinds = TABLE[op].kinds
+        if foreign.kind_of(dtype) not in kinds:
+            wanted = "numbers" if "c" in kinds else "real numbers" if "f" in kinds else "integers"
+            raise UnfitLeafError(f"has dtype {dtype}, which has no {op}. Pass {wanted}.")
+        self.ufunc = cast(np.ufunc, TABLE[op].function)
         self.is_mean = op == "mean"
         self.dtype = dtype.newbyteorder("=")  # of the result
         if self.is_mean and dtype.kind in "biu":
             self.dtype = np.dtype(np.float64)
         elif op == "sum" and dtype.kind == "b":
             self.dtype = np.dtype(np.int64)
-        self.wide = np.dtype(np.float32) if self.dtype == np.float16 else self.dtype
+        elif dtype.kind not in "mM":
+            self.dtype = self.ufunc.resolve_dtypes((self.dtype, self.dtype, None))[-1]
+        is_narrow = self.dtype == np.float16 or foreign.is_small_float(self.dtype)
+        self.wide = np.dtype(np.float32) if is_narrow else self.dtype
         self._is_plain = self.wide == dtype  # nothing is converted
         self._is_bare = self._is_plain and not self.is_mean  # the ufunc alone does it all
         # NumPy rounds a complex product differently in place, and in slices of some lengths.
-        self._is_fussy = op == "prod" and dtype.kind == "c"
+        self._is_fussy = self.ufunc is np.multiply and dtype.kind == "c"
         self.most_at_once = math.inf if self._is_fussy else arrays.LARGE_BYTES  # else in slices
 
     def prefixes(self, values: Sequence[Array]) -> list[Array]:
@@ -133,8 +138,8 @@ class RunningTotal:
         agreement.same_shape([first, value], "")
         if type(value) in SCALARS or type(self._first) in SCALARS:
             self._first = first if type(first) in SCALARS or first.ndim else first[()]
-        if type(value) is int:
-            self._total = value if self._total is None else EXACT[self._op](int(self._total), value)
+        if type(value) is int and (exact := TABLE[self._op].exact):
+            self._total = value if self._total is None else exact(int(self._total), value)
             return
         if type(self._total) is int:  # exact so far, so it may have outgrown the value's dtype
             agreement.same_dtype([self._total, value])

@@ -1,10 +1,12 @@
 """The kinds of value that can be data: arrays, scalars and stand-ins for arrays.
 
-`as_leaf` admits a value. After that, whatever is neither NumPy's nor a Python scalar is a stand-in:
-it has a shape and a dtype, never changes, and makes its own slices, zeros and joins. No other rule
-names its class, so a new kind of stand-in is a subclass of `Phantom` and nothing more.
+`as_leaf` admits a value, and gives NumPy's view of another library's array. After that, whatever is
+neither NumPy's nor a Python scalar is a stand-in: it has a shape and a dtype, never changes, and
+makes its own slices, zeros and joins. No other rule names its class, so a new kind of stand-in is a
+subclass of `Phantom` and nothing more. The few rules that take any object get it `Pickled`.
 """
 
+import dataclasses
 import sys
 from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
+from parallel_device.rules import foreign, text
 from parallel_device.rules.phantom import Phantom
 
 Array: TypeAlias = NDArray[Any]
@@ -25,6 +28,10 @@ NUMBERS = (bool, int, float, complex)
 SCALARS = frozenset((*NUMBERS, str, bytes))
 SIMPLE = SCALARS | {np.dtype(code).type for code in "?bhilqBHILQefdgFDG"}
 """Python's scalars and NumPy's numbers: leaves of which there is only the type to check."""
+_OBJECTS = (
+    "Objects of any kind can be passed with send, broadcast, shift and all_gather_object, reduced "
+    "with a function as op=, kept with device.create, and mapped with device.map_tasks."
+)
 
 
 class DeviceLocal(ABC):
@@ -49,6 +56,10 @@ class UnfitLeafError(Exception):
     """A leaf cannot be data. The text goes on from the leaf's name, which the catcher knows."""
 
 
+class NoArrayError(UnfitLeafError):
+    """A leaf is an object of some other kind, which only a copy can take to another device."""
+
+
 def as_leaf(value: Any) -> Leaf:
     """Return `value` as a plain array or scalar, sharing its memory."""
     if type(value) in SCALARS or isinstance(value, Phantom):
@@ -64,10 +75,26 @@ def as_leaf(value: Any) -> Leaf:
         )
     if isinstance(value, DeviceLocal):
         return as_leaf(value._here())
-    raise UnfitLeafError(
-        f"is {checks.shown(value)}, of type {type(value).__name__}, and not an array or a scalar. "
-        "Convert it with np.asarray, or register its class with optree."
+    try:
+        if (view := foreign.as_numpy(value)) is not None:
+            return view
+    except foreign.ForeignArrayError as refusal:
+        raise UnfitLeafError(str(refusal)) from None
+    shown = checks.shown(value).partition("\n")[0]
+    raise NoArrayError(
+        f"is {shown}, of type {type(value).__name__}, and not an array or a scalar. "
+        + _remedy(type(value))
     )
+
+
+def _remedy(kind: type) -> str:
+    if dataclasses.is_dataclass(kind):
+        return "To make it a tree, decorate its class with @pdev.register_dataclass."
+    if hasattr(kind, "toarray"):  # sparse, and `np.asarray` would only wrap it
+        return f"Pass its .toarray(). {_OBJECTS}"
+    if hasattr(kind, "__array__") or issubclass(kind, range | bytearray | memoryview):
+        return "Convert it with np.asarray."
+    return _OBJECTS
 
 
 def is_phantom(leaf: Leaf) -> bool:
@@ -77,10 +104,12 @@ def is_phantom(leaf: Leaf) -> bool:
 
 def require_plain_elements(array: Array | np.generic) -> None:
     """Refuse arrays whose elements cannot be made read-only or would lose their mask."""
-    if array.dtype.hasobject and array.dtype.kind != "T":  # "T" is NumPy's own text dtype
+    # "T" is NumPy's own text dtype.
+    if array.dtype.hasobject and array.dtype.kind != "T" and not text.holds_only_bytes(array):
         raise UnfitLeafError(
             f"is an object array of shape {array.shape}, and devices would share its objects. "
-            "Give it a numeric or text dtype with astype."
+            "If they are numbers or text, give it that dtype with astype. If not, pass its "
+            f".tolist(). {_OBJECTS}"
         )
     # Touching `np.ma` would import it, and until somebody has, there are no masked arrays.
     if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):
@@ -103,6 +132,8 @@ def describe(leaf: Leaf) -> str:
     """A leaf's type without its values: `float32[4, 3]`, or `int` for a Python scalar."""
     if type(leaf) in SCALARS:
         return type(leaf).__name__
+    if not hasattr(leaf, "dtype"):
+        return str(leaf)
     return f"{'phantom ' * is_phantom(leaf)}{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"
 
 

@@ -27,11 +27,15 @@ class Broadcast(Rule):
     """`[xs[root]] * n`."""
 
     name = "broadcast"
-    has_root = True
+    has_root = takes_objects = True
     root: int
 
     def giver(self) -> int:
         return self.root
+
+    def prepare(self, computation: Computation) -> None:
+        for offer in computation.offers:
+            offer.reply = computation.offers[self.root].own
 
     def compute(
         self, column: Sequence[Leaf], plan: Any, computation: Computation
@@ -44,6 +48,7 @@ class Scatter(Broadcast):
     """`np.array_split(xs[root], n, axis)`."""
 
     name = "scatter"
+    takes_objects = False
     axis: int
 
     def check(self, column: Sequence[Leaf], computation: Computation) -> int:
@@ -73,6 +78,18 @@ class AllGather(Rule):
         if axis is None:
             column, axis = joinable(column, 0)
         return [arrays.join(column, axis, computation.jobs)] * computation.size
+
+
+@dataclass(frozen=True, slots=True)
+class AllGatherObject(Rule):
+    """`[xs] * n`, where each `x` is pickled whole."""
+
+    name = "all_gather_object"
+
+    def compute(
+        self, column: Sequence[Leaf], plan: None, computation: Computation
+    ) -> Sequence[Leaf]:
+        return [column] * computation.size
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +128,7 @@ class Shift(Rule):
     """`[xs[(i - offset) % n] for i in range(n)]`."""
 
     name = "shift"
+    takes_objects = True
     offset: int
 
     def check(self, column: Sequence[Leaf], computation: Computation) -> None:

@@ -34,7 +34,7 @@ class Phantom:
         except TypeError:
             raise InvalidArgumentError(
                 f"dtype must be a NumPy dtype, not {checks.shown(dtype)}. "
-                "Only its size counts, so float16 can stand for bfloat16."
+                "For bfloat16, import ml_dtypes first. Only the size counts, so float16 also does."
             ) from None
 
     @property

@@ -15,16 +15,16 @@ from parallel_device.rules import agreement, arrays, buffers
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.folding import Fold, fold_for
 from parallel_device.rules.leaves import SCALARS, Array, Leaf
-from parallel_device.rules.operators import EXACT, UFUNCS
+from parallel_device.rules.operators import TABLE
 from parallel_device.rules.rule import Computation, Rule
 
 _FLOAT = np.dtype(float)
-_SAME_SHAPE = "Every device must pass the same shape. To join different lengths, use all_gather."
+SAME_SHAPE = "Every device must pass the same shape. To join different lengths, use all_gather."
 
 
 @dataclass(frozen=True, slots=True)
 class Reduction(Rule):
-    """A rule that folds the members' values with `op`."""
+    """A rule that folds the members' values with the operator that has the name `op` in `TABLE`."""
 
     op: str
 
@@ -33,12 +33,12 @@ class Reduction(Rule):
         first = column[0]
         if type(first) in SCALARS:
             if type(first) is int:
-                return None if self.op in EXACT else fold_for(self.op, _FLOAT)
+                return None if TABLE[self.op].exact else fold_for(self.op, _FLOAT)
             return fold_for(self.op, _FLOAT if type(first) is float else np.asarray(first).dtype)
         shape = first.shape
         for leaf in column:
             if leaf.shape != shape:
-                agreement.same_shape(column, _SAME_SHAPE)
+                agreement.same_shape(column, SAME_SHAPE)
         return fold_for(self.op, first.dtype)
 
     def compute(
@@ -50,7 +50,7 @@ class Reduction(Rule):
         if weights is not None:
             values, weights = weighted(column, weights)
         if fold is None or (type(first) is float and self.op == "sum"):  # it adds as NumPy does
-            total = functools.reduce(EXACT[self.op], column)
+            total = functools.reduce(_exact(self.op), column)
         elif type(first) in SCALARS:
             total = fold.whole(_numbers(values), weights).item()
         elif type(first) is not ndarray:  # a stand-in
@@ -91,7 +91,7 @@ class AllReduce(Reduction):
             buffers.keep_apart(computation.offers)
 
 
-ALL_REDUCE = {op: AllReduce(op) for op in UFUNCS}
+ALL_REDUCE = {op: AllReduce(op) for op in TABLE}
 """The rule for each operator."""
 
 
@@ -136,7 +136,7 @@ class Scan(Reduction):
         self, column: Sequence[Leaf], fold: Fold | None, computation: Computation
     ) -> Sequence[Leaf]:
         if fold is None:
-            return list(itertools.accumulate(column, EXACT[self.op]))
+            return list(itertools.accumulate(column, _exact(self.op)))
         if type(column[0]) in SCALARS:
             return [prefix.item() for prefix in fold.prefixes(_numbers(column))]
         if type(column[0]) is not ndarray:
@@ -166,8 +166,12 @@ def _into_buffers(column: Sequence[Array], fold: Fold, computation: Computation)
     return [total if out is None else out for out in outs]
 
 
+def _exact(op: str) -> Any:
+    return TABLE[op].exact
+
+
 def _numbers(column: Sequence[Leaf]) -> Sequence[Array]:
-    """Python scalars as arrays. Ints get here only for a mean, which is a float."""
+    """Python scalars as arrays. Ints get here only where the result is no int, as in a mean."""
     return list(map(np.asarray, map(float, column) if type(column[0]) is int else column))
 
 

@@ -19,7 +19,7 @@ from parallel_device.rules import agreement, trees
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.arrays import Jobs
 from parallel_device.rules.leaves import SCALARS, Array, Leaf, UnfitLeafError
-from parallel_device.rules.trees import Structure
+from parallel_device.rules.trees import Restorers, Structure
 
 # Any member may be the one that computes, so nobody's `np.errstate` may apply. Running in a copy
 # of this context is several times cheaper than entering `np.errstate`.
@@ -38,6 +38,7 @@ class Rule(ABC):
     name: ClassVar[str]
     has_root: ClassVar[bool] = False  # it has a `giver` or a `receiver`
     is_elementwise: ClassVar[bool] = False  # and all who get a result get the same one
+    takes_objects: ClassVar[bool] = False  # leaves that are no arrays, which it gets pickled
 
     def check(self, column: Sequence[Leaf], computation: Computation) -> Any:
         """Refuse a column that does not fit, or return a plan: whatever `compute` needs of this.
@@ -87,11 +88,14 @@ class Offer:
     label: str | None
     leaves: list[Leaf]
     structure: Structure
-    own: Any = None  # the option that may differ by member: a weight, or piece lengths
+    own: Any = None  # what may differ by member: a weight, piece lengths, or a giver's restorers
     out: list[Array] | None = None
     result: Any = None
     reply: Any = None  # what the member learns besides its result
     is_remote: bool = False  # its member is in another process, so its result may be left out
+    # These two stay in the member's own process.
+    restorers: Restorers | None = None  # for its result
+    function: Callable[[Any, Any], Any] | None = None  # an operator that is the user's own code
 
 
 @dataclasses.dataclass(slots=True)

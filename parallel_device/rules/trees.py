@@ -1,7 +1,7 @@
 """Trees of arrays and scalars: taking them apart, and naming their parts in messages."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,25 +9,46 @@ import optree
 from numpy import ndarray  # quicker than `np.ndarray`, on the way of every leaf
 
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules.leaves import NUMBERS, SCALARS, Leaf, UnfitLeafError, as_leaf, describe
+from parallel_device.rules import containers, foreign
+from parallel_device.rules.containers import NAMESPACE
+from parallel_device.rules.leaves import (
+    NUMBERS,
+    SCALARS,
+    DeviceLocal,
+    Leaf,
+    NoArrayError,
+    UnfitLeafError,
+    as_leaf,
+    describe,
+)
+from parallel_device.rules.objects import Pickled
 
 Structure: TypeAlias = optree.PyTreeSpec | None
 """The containers around the leaves; `None` for a bare leaf, which skips all tree handling."""
+Restorers: TypeAlias = dict[int, Callable[[Leaf], Any]]
+"""By index, for each leaf that was given as no NumPy value, what makes one of its kind again."""
 
 _is_array = ndarray.__instancecheck__  # optree takes five times as long to see that by itself
 _SEQUENCES = frozenset((list, tuple))
 _ALL_SCALARS = SCALARS | set(np.sctypeDict.values())  # Python's and NumPy's
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Any, name: str = "a value") -> tuple[list[Any], Structure]:
     """The leaves of `tree`, whatever they are, and its structure."""
     if type(tree) is ndarray or type(tree) in SCALARS:
         return [tree], None
-    leaves, structure = optree.tree_flatten(tree, _is_array)
-    return leaves, None if structure.is_leaf() else structure
+    try:
+        leaves, structure = optree.tree_flatten(tree, _is_array, namespace=NAMESPACE)
+    except RecursionError:
+        raise _endless(name) from None
+    if structure.is_leaf():
+        return leaves, None
+    if structure.walk([False] * len(leaves), containers.has_enum_keys):
+        return flatten(containers.with_sorted_enums(tree), name)
+    return leaves, structure
 
 
-def flatten_arrays(tree: Any) -> tuple[list[Any], Structure]:
+def flatten_arrays(tree: Any, name: str = "x") -> tuple[list[Any], Structure]:
     """As `flatten`, for a caller that refuses scalars.
 
     A list that begins with a scalar is cut off after it. The caller gets no further, and the list
@@ -35,12 +56,20 @@ def flatten_arrays(tree: Any) -> tuple[list[Any], Structure]:
     """
     if type(tree) is ndarray:
         return [tree], None
-    parts, structure = optree.tree_flatten(tree, _begins_with_scalar)
-    if not any(type(part) in _SEQUENCES for part in parts):
-        return parts, None if structure.is_leaf() else structure
-    heads: Any = [_head(part) for part in parts]
-    below = map(optree.tree_structure, heads)
-    return optree.tree_leaves(heads), structure.transform(None, lambda _: next(below))
+    try:
+        parts, structure = optree.tree_flatten(tree, _begins_with_scalar, namespace=NAMESPACE)
+    except RecursionError:
+        raise _endless(name) from None
+    if any(type(part) in _SEQUENCES for part in parts):
+        tree = structure.unflatten(map(_head, parts))
+    return flatten(tree, name)
+
+
+def _endless(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{name} is no tree: a container in it holds itself, or they are nested "
+        f"{optree.MAX_RECURSION_DEPTH:,} deep. Take out the reference that leads back."
+    )
 
 
 def _begins_with_scalar(node: Any) -> bool:
@@ -65,14 +94,50 @@ def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
 
 def flatten_data(tree: Any, name: str) -> tuple[list[Leaf], Structure]:
     """As `flatten`, for the argument `name`, whose leaves must be arrays or scalars."""
-    leaves, structure = flatten(tree)
+    return take_apart(tree, name)[:2]
+
+
+def take_apart(
+    tree: Any, name: str, objects: bool = False
+) -> tuple[list[Leaf], Structure, Restorers]:
+    """As `flatten_data`, and how to undo it. With `objects`, any other leaf is pickled."""
+    leaves, structure = flatten(tree, name)
+    restorers: Restorers = {}
     for index, leaf in enumerate(leaves):
         if leaf.dtype.hasobject if type(leaf) is ndarray else type(leaf) not in SCALARS:
             try:
-                leaves[index] = as_leaf(leaf)
+                leaves[index], restorer = _admitted(leaf, objects)
             except UnfitLeafError as unfit:
                 raise InvalidArgumentError(f"{path(name, structure, index)} {unfit}") from None
-    return leaves, structure
+            if restorer is not None:
+                restorers[index] = restorer
+    return leaves, structure, restorers
+
+
+def _admitted(value: Any, objects: bool) -> tuple[Leaf, Callable[[Leaf], Any] | None]:
+    while isinstance(value, DeviceLocal):
+        value = value._here()
+    if type(value) is Pickled:
+        return value, Pickled.load
+    try:
+        leaf = as_leaf(value)
+    except NoArrayError:
+        if not objects:
+            raise
+    else:
+        library = None if leaf is value else foreign.library_of(value)
+        return leaf, None if library is None else library.wrap
+    return Pickled(value), Pickled.load
+
+
+def restored(result: Any, restorers: Restorers | None) -> Any:
+    """A tree like the one that was taken apart, with leaves of the same kinds. `None` stays."""
+    if not restorers:
+        return result
+    leaves, structure = flatten(result)
+    for index, restorer in restorers.items() if leaves else ():
+        leaves[index] = restorer(leaves[index])
+    return unflatten(structure, leaves)
 
 
 def path(name: str, structure: Structure, index: int) -> str:

@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from parallel_device.rules import aliasing
+from parallel_device.rules.foreign import Library
 from parallel_device.runtime import state
 from parallel_device.runtime.step import Step
 
@@ -16,8 +18,10 @@ Result = TypeVar("Result")
 class Storage:
     """How data and functions reach the devices. Those in this process need no carrying."""
 
-    def place(self, components: Sequence[Any]) -> tuple[Any, ...]:
-        """What a tensor holds for these components."""
+    def place(self, components: Sequence[Any], library: Library | None) -> tuple[Any, ...]:
+        """What a tensor holds for these components, which arrive as arrays of `library`."""
+        if library is not None and library.is_mutable:
+            return tuple(aliasing.unshared(components))
         return tuple(components)
 
     def fetch(self, held: tuple[Any, ...]) -> tuple[Any, ...]:

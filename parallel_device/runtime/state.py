@@ -7,7 +7,7 @@ from itertools import starmap
 from typing import TypeAlias
 
 from parallel_device.rules.leaves import Leaf
-from parallel_device.rules.trees import Structure
+from parallel_device.rules.trees import Restorers, Structure
 from parallel_device.runtime.step import Member
 
 Value: TypeAlias = tuple[list[Leaf], Structure]
@@ -17,10 +17,11 @@ Value: TypeAlias = tuple[list[Leaf], Structure]
 class Cell:
     """One value for each rank. Only `commit` writes it, and never while a step is running."""
 
-    __slots__ = ("differs_elsewhere", "values")
+    __slots__ = ("differs_elsewhere", "restorers", "values")
 
     def __init__(self) -> None:
         self.values: dict[int, Value] = {}
+        self.restorers: Restorers = {}  # devices set equal ones, in the step that gives it values
         self.differs_elsewhere = False  # told to a process that holds only its own rank's value
 
     def read(self, member: Member) -> Value:

@@ -139,6 +139,7 @@ _CHOICES: dict[str, _Algorithm] = {
     "barrier": _all_reduce,
     "assert_replicated": _all_reduce,
     "all_gather": _all_gather,
+    "all_gather_object": _all_gather,
     "reduce_scatter": _reduce_scatter,
     "broadcast": functools.partial(_rooted, inwards=False),
     "reduce": functools.partial(_rooted, inwards=True),

@@ -11,6 +11,7 @@ import numpy as np
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError, ParallelDeviceError
+from parallel_device.rules.foreign import kind_of
 from parallel_device.rules.leaves import NUMBERS, Leaf
 from parallel_device.simulation.cluster import units
 
@@ -156,7 +157,7 @@ def flip_a_bit(leaves: list[Leaf]) -> bool:
         if type(leaf) in (bool, int):
             leaves[index] = type(leaf)(leaf ^ 1)
             return True
-        numeric = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc"
+        numeric = isinstance(leaf, np.ndarray | np.generic) and kind_of(leaf.dtype) in "biufc"
         if type(leaf) in NUMBERS or (numeric and leaf.size):
             damaged = _damaged(np.array(leaf, order="C"))
             scalar = damaged.item if type(leaf) in NUMBERS else lambda d=damaged: d[()]
@@ -169,6 +170,6 @@ def _damaged(array: Any) -> Any:
     # A float's last bit would be lost in the first sum, so it loses a bit of its exponent.
     native = array.astype(array.dtype.newbyteorder("<"))
     first = native.reshape(-1)[:1].real
-    significant = min(first.itemsize, 10) - 1 if array.dtype.kind in "fc" else 0
+    significant = min(first.itemsize, 10) - 1 if kind_of(array.dtype) in "fc" else 0
     native.reshape(-1).view(np.uint8)[significant] ^= 0x40 if significant else 1
     return native.astype(array.dtype)

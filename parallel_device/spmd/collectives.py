@@ -3,25 +3,38 @@
 `startable` makes of that the blocking function that users call, without the parameter `call`.
 
 All take trees of arrays and Python scalars. `over` picks the group, and `label` is a name on
-which the members must agree. Results are read-only, and may be shared between devices.
+which the members must agree. NumPy results are read-only, and may be shared between devices. A
+torch tensor or a JAX array comes back as one, and objects as copies.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import assertions, buffers, exchanges, movements, reductions
+from parallel_device.rules import (
+    assertions,
+    buffers,
+    exchanges,
+    movements,
+    objects,
+    own_reductions,
+    reductions,
+)
 from parallel_device.rules.leaves import Array, local
 from parallel_device.rules.mesh import Over
 from parallel_device.rules.operators import checked_operator
-from parallel_device.rules.rule import rule_of
+from parallel_device.rules.rule import Rule, rule_of
 from parallel_device.runtime.operation import Operation
+from parallel_device.spmd import own_operators
 from parallel_device.spmd.group_call import GroupCall
 from parallel_device.spmd.operations import startable
 
+Op: TypeAlias = str | Callable[[Any, Any], Any]
+
+_ALL_GATHER_OBJECT = movements.AllGatherObject()
 _BARRIER, _NOTHING = assertions.Barrier(), np.zeros(())
 
 
@@ -29,7 +42,7 @@ _BARRIER, _NOTHING = assertions.Barrier(), np.zeros(())
 def all_reduce(
     call: GroupCall,
     x: Any,
-    op: str = "sum",
+    op: Op = "sum",
     *,
     weight: float | None = None,
     out: Any = None,
@@ -38,6 +51,7 @@ def all_reduce(
 ) -> Operation[Any]:
     """Give every member the "sum", "prod", "min", "max" or "mean" of all members' `x`.
 
+    `op` may also be a ufunc, for each leaf, or a function of two whole values of any kind.
     `weight` weights a mean, and weight 0 drops this device, even its NaNs. `out` is a writable
     tree like `x`, or `x` itself, that receives the result in place of a shared read-only one.
 
@@ -49,14 +63,23 @@ def all_reduce(
     [np.float64(3.0), np.float64(3.0)]
     """
     call.join(over, label)
-    rule = reductions.ALL_REDUCE[checked_operator(op)]
+    operator = checked_operator(op)
+    if weight is not None:
+        weight = _checked_weight(weight, operator.name)
+    rule = reductions.ALL_REDUCE.get(operator.name)
+    if rule is None:
+        if out is not None:
+            raise InvalidArgumentError(
+                f"out cannot take the result of op={operator.name!r}, which may be anything. "
+                "Pass no out, and copy the result."
+            )
+        return own_operators.post(call, own_reductions.AllReduce(operator.name), operator, x)
     if weight is None and out is None:
         return call.post(rule, x)
     offer = call.offer(rule, x, out is not None)
-    if weight is not None:
-        offer.own = _checked_weight(weight, op)
+    offer.own = weight
     if out is not None:
-        buffers.attach(offer, out, op)
+        buffers.attach(offer, out, rule.op)
     return call.meet(offer)
 
 
@@ -64,21 +87,20 @@ def all_reduce(
 def reduce(
     call: GroupCall,
     x: Any,
-    op: str = "sum",
+    op: Op = "sum",
     *,
     root: int = 0,
     over: Over = None,
     label: str | None = None,
 ) -> Operation[Any]:
     """As `all_reduce`, but only the member `root` gets the total. The others get `None`."""
-    group = call.join(over, label)
-    rule = rule_of(reductions.Reduce, checked_operator(op), group.position(root, "root"))
-    return call.post(rule, x)
+    root = call.join(over, label).position(root, "root")
+    return _post_reduction(call, x, op, reductions.Reduce, own_reductions.Reduce, root)
 
 
 @startable
 def scan(
-    call: GroupCall, x: Any, op: str = "sum", *, over: Over = None, label: str | None = None
+    call: GroupCall, x: Any, op: Op = "sum", *, over: Over = None, label: str | None = None
 ) -> Operation[Any]:
     """Give each member the total of its own `x` and that of the members before it.
 
@@ -88,14 +110,14 @@ def scan(
     [1, 3, 6, 10]
     """
     call.join(over, label)
-    return call.post(rule_of(reductions.Scan, checked_operator(op)), x)
+    return _post_reduction(call, x, op, reductions.Scan, own_reductions.Scan)
 
 
 @startable
 def reduce_scatter(
     call: GroupCall,
     x: Any,
-    op: str = "sum",
+    op: Op = "sum",
     *,
     axis: int = 0,
     over: Over = None,
@@ -103,15 +125,15 @@ def reduce_scatter(
 ) -> Operation[Any]:
     """Give each member its shard of the total, as `np.array_split` cuts it along `axis`."""
     call.join(over, label)
-    rule = rule_of(reductions.ReduceScatter, checked_operator(op), checks.integer(axis, "axis"))
-    return call.post(rule, x)
+    rules = reductions.ReduceScatter, own_reductions.ReduceScatter
+    return _post_reduction(call, x, op, *rules, checks.integer(axis, "axis"))
 
 
 @startable
 def broadcast(
     call: GroupCall, x: Any, *, root: int = 0, over: Over = None, label: str | None = None
 ) -> Operation[Any]:
-    """Give every member the `x` of the member `root`. The others' `x` is ignored."""
+    """Give every member the `x` of the member `root`, with any objects. The others' is ignored."""
     group = call.join(over, label)
     return call.post(rule_of(movements.Broadcast, group.position(root, "root")), x)
 
@@ -145,6 +167,23 @@ def all_gather(
     """
     call.join(over, label)
     return call.post(rule_of(movements.AllGather, checks.integer(axis, "axis")), x)
+
+
+@startable
+def all_gather_object(
+    call: GroupCall, x: Any, *, over: Over = None, label: str | None = None
+) -> Operation[list[Any]]:
+    """Give every member a list with its own copy of each member's `x`, which may be any object.
+
+    >>> import parallel_device as pdev
+    >>> with pdev.ParallelDevice(3) as device:
+    ...     device.collect(lambda: pdev.all_gather_object(set(range(pdev.rank()))))[0]
+    [set(), {0}, {0, 1}]
+    """
+    call.join(over, label)
+    offer = call.offer(_ALL_GATHER_OBJECT, objects.pickled(x, "x"))
+    offer.restorers = None  # its result has a leaf for each member
+    return call.meet(offer).then(lambda column: [each.load() for each in column])
 
 
 @startable
@@ -243,6 +282,15 @@ def assert_replicated(
     """Raise `MismatchError` unless all `x` agree, naming the first element that differs."""
     call.join(over, label)
     return call.post(assertions.AssertReplicated(), x).then(lambda tree_of_nones: None)
+
+
+def _post_reduction(
+    call: GroupCall, x: Any, op: Op, rule: type[Rule], own_rule: type[Rule], *options: int
+) -> Operation[Any]:
+    operator = checked_operator(op)
+    if operator.is_own:
+        return own_operators.post(call, rule_of(own_rule, operator.name, *options), operator, x)
+    return call.post(rule_of(rule, operator.name, *options), x)
 
 
 def _checked_weight(weight: Any, op: str) -> float:

@@ -1,6 +1,7 @@
 """What every collective and message call does between checking its options and being posted."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 from numpy import ndarray
@@ -58,7 +59,13 @@ class GroupCall(Call):
         self.rule, label = rule, self.label
         if label is not None and type(label) is not str:
             raise InvalidArgumentError(f"label must be a string, not {checks.shown(label)}")
-        return Offer(rule, label, *trees.flatten_data(x, "x"))
+        leaves, structure, restorers = trees.take_apart(x, "x", rule.takes_objects)
+        offer = Offer(rule, label, leaves, structure)
+        if restorers:
+            offer.restorers = restorers
+            if rule.giver() is not None:  # the others cannot tell from their own `x`
+                offer.own = restorers
+        return offer
 
     def meet(self, offer: Offer, plain: bool = False) -> Operation[Any]:
         """Post the offer."""
@@ -66,7 +73,12 @@ class GroupCall(Call):
         if interceptor is not None and not plain:
             return interceptor.meet(self, offer)
         self.checkpoint(offer.leaves)
-        return self.matcher.meet(self, self.group, offer)
+        operation = self.matcher.meet(self, self.group, offer)
+        if offer.rule.has_root and offer.rule.giver() is not None:
+            return operation.then(lambda result: trees.restored(result, offer.reply))
+        if offer.restorers:
+            return operation.then(partial(trees.restored, restorers=offer.restorers))
+        return operation
 
     def post(self, rule: Rule, x: Any) -> Operation[Any]:
         """`offer` and `meet` in one. Where only one member gives, the others' `x` is ignored."""

@@ -1,6 +1,5 @@
 """Messages from one device to another, within one step."""
 
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from device_thread import checks
@@ -13,8 +12,6 @@ from parallel_device.runtime.operation import Operation
 from parallel_device.spmd.group_call import GroupCall
 from parallel_device.spmd.operations import startable
 
-_value = attrgetter("value")
-
 
 class Envelope(NamedTuple):
     """What `probe` tells of a message. `source` counts within the group."""
@@ -24,11 +21,19 @@ class Envelope(NamedTuple):
     nbytes: int
 
 
+class _Converted(NamedTuple):
+    """The value of a message some of whose leaves were given as no NumPy values."""
+
+    tree: Any
+    restorers: trees.Restorers
+
+
 @startable
 def send(call: GroupCall, x: Any, to: int, *, tag: Tag = 0, over: Over = None) -> Operation[None]:
     """Send a copy of the tree `x` to the member `to`, which must receive it within this step.
 
-    It may block until the message is received, so programs must not rely on buffering.
+    Its leaves may be any objects that pickle. It may block until the message is received, so
+    programs must not rely on buffering.
 
     >>> import parallel_device as pdev
     >>> def pass_on():
@@ -40,9 +45,11 @@ def send(call: GroupCall, x: Any, to: int, *, tag: Tag = 0, over: Over = None) -
     group = call.join(over)
     to, tag = group.position(to, "to"), _checked_tag(tag)
     call.options = {"to": to, "tag": tag}
-    leaves, structure = trees.flatten_data(x, "x")
+    leaves, structure, restorers = trees.take_apart(x, "x", objects=True)
     call.checkpoint(leaves)
     value = trees.unflatten(structure, list(map(arrays.snapshot, leaves)))
+    if restorers:
+        value = _Converted(value, restorers)
     nbytes = sum(map(size_in_bytes, leaves))
     message = Message(call, group.context, call.rank, group.ranks[to], tag, value, nbytes)
     return call.matcher.send(message)
@@ -65,7 +72,7 @@ def recv(
     positions = call.join(over).positions
     receive = _post_receive(call, source, tag, takes=True)
     if with_source:
-        return receive.then(lambda message: (positions[message.source], message.value))
+        return receive.then(lambda message: (positions[message.source], _value(message)))
     return receive.then(_value)
 
 
@@ -104,6 +111,11 @@ def _post_receive(call: GroupCall, source: Any, tag: Any, takes: bool) -> Operat
     call.checkpoint()
     rank = None if source is None else group.ranks[source]
     return call.matcher.receive(call, group, rank, tag, takes)
+
+
+def _value(message: Message) -> Any:
+    value = message.value
+    return trees.restored(*value) if type(value) is _Converted else value
 
 
 def _checked_tag(tag: Any) -> Tag:

@@ -12,9 +12,9 @@ import numpy as np
 
 from device_thread import checks
 from parallel_device.host.tensors.tensor import ParallelTensor
-from parallel_device.rules import trees
+from parallel_device.rules import foreign, trees
 from parallel_device.rules.assertions import differences
-from parallel_device.rules.leaves import describe
+from parallel_device.rules.leaves import UnfitLeafError, as_leaf, describe
 
 Snapshot: TypeAlias = dict[str, Any]
 """A result taken apart, by path. Later changes to the result do not reach it."""
@@ -37,13 +37,16 @@ def snapshot(value: Any, name: str = "result", depth: int = 0) -> Snapshot:
         found[f"the structure of {name}"] = structure
     for where, leaf in zip(trees.paths(name, structure), leaves, strict=True):
         if type(leaf) is ParallelTensor:
-            found[where] = _Components(tuple(map(_plain, leaf.components)))
+            found[where] = _Components(tuple(map(_plain, leaf._arrays())))
         elif isinstance(leaf, np.ma.MaskedArray):
             found |= snapshot({"mask": np.ma.getmaskarray(leaf), "data": leaf.filled()}, where)
         elif isinstance(leaf, np.ndarray) and leaf.dtype == object and depth < _MAX_DEPTH:
             found |= snapshot(leaf.tolist(), where, depth + 1)
         elif isinstance(leaf, np.ndarray):
             found[where] = leaf.copy()
+        elif foreign.library_of(leaf):
+            with contextlib.suppress(UnfitLeafError):  # then there are no numbers to compare
+                found[where] = as_leaf(getattr(leaf, "data", leaf)).copy()  # without its gradient
         elif _is_record(leaf) or not _has_equality(leaf):
             # It has no `==`, or one that arrays would confuse, so its fields stand for it.
             found[f"the type of {where}"] = type(leaf).__qualname__
@@ -116,12 +119,18 @@ def _tensor_difference(
 
 
 def _are_numbers(x: Any, y: Any) -> bool:
-    return x.dtype.kind in "iufc" and y.dtype.kind in "iufc" and np.result_type(x, y).kind in "fc"
+    kinds = {foreign.kind_of(x.dtype), foreign.kind_of(y.dtype)}
+    return kinds <= set("iufc") and not kinds <= set("iu")
 
 
 def _far_apart(x: Any, y: Any) -> Any:
     """Where floats differ in the first half of their digits, counted from the largest of them."""
-    epsilons = [float(np.finfo(a.dtype).eps) for a in (x, y) if a.dtype.kind in "fc"]
+    epsilons = [
+        float(np.spacing(np.ones((), a.real.dtype)))
+        for a in (x, y)
+        if foreign.kind_of(a.dtype) in "fc"
+    ]
+    x, y = (a.astype(np.float32) if foreign.is_small_float(a.dtype) else a for a in (x, y))
     tolerance = max(epsilons, default=0.0) ** 0.5
     scale = float(np.abs(x[np.isfinite(x)]).max(initial=0))
     # The floor lets a sum that cancels to nearly zero pass.
@@ -130,7 +139,7 @@ def _far_apart(x: Any, y: Any) -> Any:
 
 def _plain(component: Any) -> Any:
     if type(component) is ParallelTensor:
-        return _Components(tuple(map(_plain, component.components)))
+        return _Components(tuple(map(_plain, component._arrays())))
     return copy.copy(component)
 
 

@@ -14,7 +14,7 @@ from parallel_device.rules.assertions import AssertReplicated
 from parallel_device.rules.exchanges import AllToAll
 from parallel_device.rules.movements import AllGather, Broadcast, Gather, Permute, Shift
 from parallel_device.rules.neighbours import Halo
-from parallel_device.rules.operators import UFUNCS
+from parallel_device.rules.operators import NAMED
 from parallel_device.rules.performing import perform
 from parallel_device.rules.reductions import AllReduce, Reduce, ReduceScatter, Scan
 from parallel_device.rules.rule import QUIET, check, compute
@@ -92,9 +92,9 @@ def some_trees(rng, count):
 
 
 def some_rules(rng, count):
-    op, axis, root = pick(rng, [*UFUNCS]), int(rng.integers(-1, 2)), int(rng.integers(count))
+    op, axis, root = pick(rng, [*NAMED]), int(rng.integers(-1, 2)), int(rng.integers(count))
     return [
-        *map(AllReduce, UFUNCS),
+        *map(AllReduce, NAMED),
         *(Reduce(op, root), ReduceScatter(op, axis), Scan(op), AssertReplicated()),
         *(AllGather(axis), Gather(axis, root), Broadcast(root), AllToAll(0, axis)),
         *(Shift(1), Permute(((0, root),)), Halo(2, axis, bool(root))),
@@ -113,9 +113,9 @@ def test_one_leaf_of_any_kind_under_any_rule():
 def test_trees_of_small_leaves_under_any_operator_weights_and_root():
     for rng, n in cases(15):
         xs, weights = some_trees(rng, n), rng.choice([0, 0.3, 7], n).tolist()
-        for op in UFUNCS:
+        for op in NAMED:
             assert not same_both_ways(AllReduce(op), xs)
-        assert not same_both_ways(Reduce(pick(rng, [*UFUNCS]), int(rng.integers(n))), xs)
+        assert not same_both_ways(Reduce(pick(rng, [*NAMED]), int(rng.integers(n))), xs)
         same_both_ways(AllReduce("mean"), xs, weights)
         same_both_ways(Scan("sum"), xs)
 

@@ -44,7 +44,7 @@ class _Source:
     first: int = 0  # the lowest rank that gets this same component
 
 
-def load(core: Core, path: Any, layout: Any, like: Any) -> Any:
+def load(core: Core, path: Any, layout: Any, like: Any, select: Any, strict: bool) -> Any:
     """The state in the checkpoint at `path`."""
     __tracebackhide__ = True
     place = folder.checked_path(path)

@@ -13,6 +13,7 @@ import optree
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.host.tensors.layout import Layout, Replicated, Split
+from parallel_device.rules.containers import NAMESPACE
 from parallel_device.rules.leaves import SCALARS
 
 
@@ -67,7 +68,7 @@ def put_together(node: Node, leaves: Sequence[Any], like: Any, where: str = "lik
         if node.kind == "dict":
             return children
         return list(children.values()) if node.kind == "list" else tuple(children.values())
-    _, metadata, keys, unflatten = optree.tree_flatten_one_level(like)
+    _, metadata, keys, unflatten = optree.tree_flatten_one_level(like, namespace=NAMESPACE)
     return unflatten(metadata, [children[key] for key in (keys if node.kind == "dict" else models)])
 
 
@@ -150,11 +151,11 @@ def _plain_from_json(data: Any) -> Any:
 
 def _branch(tree: Any) -> Branch | None:
     """The top level of a user's tree, with its children as they are. `None` for a leaf."""
-    if tree is None or optree.tree_is_leaf(tree):
+    if tree is None or optree.tree_is_leaf(tree, namespace=NAMESPACE):
         return None
     if isinstance(tree, dict):
         return Branch("dict", dict(tree))
-    children, _, keys, _ = optree.tree_flatten_one_level(tree)
+    children, _, keys, _ = optree.tree_flatten_one_level(tree, namespace=NAMESPACE)
     if optree.is_namedtuple(tree):
         keys = tree._fields
     below: dict[Any, Any] = dict(zip(keys, children, strict=True))

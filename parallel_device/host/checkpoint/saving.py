@@ -69,10 +69,7 @@ def with_values(core: Core, call: str, tree: Any) -> Any:
 
     They are all read by the same step, and values never change, so later steps cannot disturb them.
     """
-    try:
-        leaves, structure = trees.flatten(tree)
-    except RecursionError:
-        raise InvalidArgumentError(f"in {call}, a container holds itself") from None
+    leaves, structure = trees.flatten(tree, f"in {call}, {'state' if call == 'save' else 'like'}")
     own = {i: x for i, x in enumerate(leaves) if type(x) is Variable and x._core is core}
     values = core.run(call, _values_here, own)
     return trees.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)])

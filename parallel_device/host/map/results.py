@@ -124,7 +124,7 @@ class Total(ChunkResults):
     in_order = True
 
     def __init__(self, op: str) -> None:
-        self._op = checked_operator(op, ("sum", "prod", "min", "max"))
+        self._op = checked_operator(op, ("sum", "prod", "min", "max")).name
         self._totals: list[folding.RunningTotal] = []
         self._first: tuple[list[Leaf], Structure, Rows] | None = None
 

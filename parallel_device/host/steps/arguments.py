@@ -11,13 +11,15 @@ import numpy as np
 import optree
 
 from device_thread import checks
-from device_thread.errors import InvalidArgumentError
+from device_thread.errors import FailedPreconditionError, InvalidArgumentError
 from parallel_device.host.core import Core
 from parallel_device.host.steps.futures import StepFuture
 from parallel_device.host.tensors import packing
+from parallel_device.host.tensors.per_device import PerDevice
 from parallel_device.host.tensors.tensor import ParallelTensor, localized
 from parallel_device.host.tensors.variable import Variable
 from parallel_device.rules import trees
+from parallel_device.rules.containers import NAMESPACE
 from parallel_device.rules.leaves import (
     SCALARS,
     Array,
@@ -35,7 +37,7 @@ Placement: TypeAlias = Literal["silent", "warn", "explicit", "silent_for_int32"]
 _Source: TypeAlias = Sequence[Any] | StepFuture
 """One leaf: a value for each device, or the future that will have them."""
 
-_DATA = (ParallelTensor, np.ndarray, StepFuture)
+_DATA = (ParallelTensor, np.ndarray, StepFuture, PerDevice)
 _PLACE_IT = "Pass device.replicate(...) or device.split(...) of it."
 
 
@@ -54,7 +56,7 @@ def checked_placement(placement: Any) -> Placement:
 class Arguments:
     """A step's call, checked and taken apart when it is made, and put together when it begins."""
 
-    __slots__ = ("_columns", "_context", "_core", "_deferred", "_fn", "_keywords", "_placement")
+    __slots__ = ("_columns", "_context", "_core", "_deferred", "_keywords", "_placement", "fn")
 
     def __init__(
         self,
@@ -67,7 +69,7 @@ class Arguments:
         checks.function(fn, "fn")
         self._core = core
         self._placement = placement
-        self._fn = fn
+        self.fn = fn
         self._context = contextvars.copy_context()
         self._keywords: list[str] = []  # the names of the last arguments
         self._columns: list[Sequence[Any]] = []  # for each argument, its value on each device
@@ -90,7 +92,7 @@ class Arguments:
         for index, (sources, structure) in self._deferred.items():
             columns[index] = self._put_together(sources, structure)
         rows = zip(*columns, strict=True) if columns else [()] * self._core.topology.size
-        copy_context, fn = self._context.copy, self._fn
+        copy_context, fn = self._context.copy, self.fn
         if not self._keywords:
             return [(copy_context(), fn, row, {}) for row in rows]
         count = len(columns) - len(self._keywords)
@@ -101,7 +103,7 @@ class Arguments:
 
     def _add(self, value: Any, key: int | str) -> None:
         if type(value) is ParallelTensor and value._core is self._core:
-            self._columns.append(value._components)
+            self._columns.append(value._arguments() if value._library else value._components)
         elif type(value) in SCALARS:
             self._columns.append([value] * self._core.topology.size)
         else:
@@ -112,7 +114,9 @@ class Arguments:
         leaves, structure = [value], None
         if not isinstance(value, _DATA):
             # A container without data is a leaf here, so that it arrives as itself.
-            leaves, containers = optree.tree_flatten(value, lambda x: not self._holds_data(x))
+            leaves, containers = optree.tree_flatten(
+                value, lambda x: not self._holds_data(x), namespace=NAMESPACE
+            )
             structure = None if containers.is_leaf() else containers
         sources: list[_Source] = []
         for index, leaf in enumerate(leaves):
@@ -140,7 +144,11 @@ class Arguments:
     def _source(self, leaf: Any) -> _Source:
         core = self._core
         if type(leaf) is ParallelTensor:
-            return leaf._components if leaf._core is core else leaf._here()
+            return leaf._arguments() if leaf._core is core else leaf._here()
+        if type(leaf) is PerDevice:
+            return (
+                leaf._components if leaf._core is core else [_enclosing(leaf)] * core.topology.size
+            )
         if isinstance(leaf, StepFuture):
             if leaf.step.topology is not core.topology:
                 raise UnfitLeafError(
@@ -163,7 +171,7 @@ class Arguments:
         if isinstance(value, _DATA):
             return True
         try:
-            leaves = optree.tree_leaves(value, trees.is_list_of_scalars)
+            leaves = optree.tree_leaves(value, trees.is_list_of_scalars, namespace=NAMESPACE)
         except RecursionError:  # it contains itself, so it is no tree
             return False
         kinds = set(map(type, leaves))
@@ -201,6 +209,17 @@ class Arguments:
             return trees.paths(f'kwargs["{key}"]', structure)
         paths = trees.paths(f"args[{key}]", structure)
         with contextlib.suppress(TypeError, ValueError, IndexError, AttributeError):
-            parameter = list(inspect.signature(self._fn).parameters)[key]
-            return [f"{path} ({parameter} of {self._fn.__name__})" for path in paths]
+            parameter = list(inspect.signature(self.fn).parameters)[key]
+            return [f"{path} ({parameter} of {self.fn.__name__})" for path in paths]
         return paths
+
+
+def _enclosing(handle: PerDevice[Any]) -> Any:
+    """The object of the device whose code starts this step."""
+    try:
+        return handle.value
+    except FailedPreconditionError:
+        raise UnfitLeafError(
+            f"is a PerDevice of another ParallelDevice, {handle._device!r}, and its objects stay "
+            "there. Make one with this device's create()."
+        ) from None

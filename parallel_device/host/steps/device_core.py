@@ -13,6 +13,7 @@ from parallel_device.host.steps.arguments import Arguments, Placement
 from parallel_device.host.steps.request import Request
 from parallel_device.host.steps.runner import Runner
 from parallel_device.host.tensors import packing
+from parallel_device.host.tensors.per_device import keep, make_handle
 from parallel_device.runtime.step import Step, this_thread
 from parallel_device.runtime.tracing import tracer
 from parallel_device.runtime.tracing.events import Recorder
@@ -69,6 +70,9 @@ class DeviceCore(Core):
         runner.require_open(call)
         runner.require_drivable(call)
         arguments = Arguments(self, self._placement, fn, args, kwargs)
+        wrap = list if call == "collect" else partial(packing.pack_results, self)
+        if call == "create":
+            arguments.fn, wrap = partial(keep, fn), partial(make_handle, self)
         seconds = math.inf if timeout is None else checks.time_limit(timeout, "timeout")
         if cancellation is not None:
             cancellation = optional_manager(cancellation, "cancellation")
@@ -79,6 +83,5 @@ class DeviceCore(Core):
         if self.recorders:
             name = call if internal else getattr(getattr(fn, "func", fn), "__name__", call)
             tracer.trace(step, self.recorders, str(name))
-        wrap = list if call == "collect" else partial(packing.pack_results, self)
         numbered = step_id is None and not internal
         return Request(step, runner.backend, call, self.owner(), arguments.tasks, wrap, numbered)

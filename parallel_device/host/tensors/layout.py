@@ -5,11 +5,14 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import optree
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
-from parallel_device.rules import arrays
+from parallel_device.rules import arrays, trees
+from parallel_device.rules.containers import NAMESPACE
 from parallel_device.rules.leaves import UnfitLeafError
 from parallel_device.rules.mesh import Group, Mesh
 
@@ -62,6 +65,37 @@ class Split:
 
 
 Layout: TypeAlias = Replicated | Split
+
+
+def for_leaves(layout: Any, structure: trees.Structure, count: int) -> list[Layout]:
+    """The layout of each leaf of the tree `x`, from the argument `layout`, a prefix of it."""
+    found: dict[int, Layout] = {}
+
+    def assign(own: Any, indices: Any) -> None:
+        below = trees.flatten(indices)[0]
+        if below and not isinstance(own, Replicated | Split):
+            raise InvalidArgumentError(
+                f"layout has {checks.shown(own)}. Give pdev.Replicated(), pdev.Split(axis), or a "
+                "tree of them that is shaped like x."
+            )
+        found.update(dict.fromkeys(below, own))
+
+    numbered = trees.unflatten(structure, range(count))
+    try:
+        optree.tree_map_(assign, layout, numbered, none_is_leaf=True, namespace=NAMESPACE)
+    except InvalidArgumentError:
+        raise
+    except ValueError:
+        raise InvalidArgumentError(
+            f"layout is {checks.shown(layout)}, which does not have the containers and keys of x, "
+            f"{trees.describe_tree(structure, ['an array'])}. Give it those, or give one layout."
+        ) from None
+    return [found[index] for index in range(count)]
+
+
+def index_of(box: Box) -> tuple[Any, ...]:
+    """The index that gives a view of a box."""
+    return (*itertools.starmap(slice, box), ...)
 
 
 def whole(shape: Shape) -> Box:

@@ -11,9 +11,10 @@ from device_thread import checks
 from device_thread.errors import InvalidArgumentError, MismatchError
 from parallel_device.host.core import Core
 from parallel_device.host.tensors.tensor import ParallelTensor, localized, make_tensor
-from parallel_device.rules import agreement, arrays, trees
+from parallel_device.rules import agreement, arrays, foreign, trees
 from parallel_device.rules.agreement import DisagreementError
-from parallel_device.rules.leaves import UnfitLeafError, as_leaf, read_only
+from parallel_device.rules.foreign import Library
+from parallel_device.rules.leaves import SCALARS, Array, UnfitLeafError, as_leaf, read_only
 from parallel_device.rules.trees import Structure
 from parallel_device.runtime.failures import diagnosis
 
@@ -54,7 +55,7 @@ def pack_results(core: Core, results: Sequence[Any]) -> Any:
 def unpack(core: Core, tree: Any, *, fetch: bool = True) -> list[Any]:
     """One tree a device. Without `fetch`, remote components stay where they are."""
     leaves, structure = own_tensors(core, tree, "unpack")
-    columns = [leaf.components if fetch else leaf._components for leaf in leaves]
+    columns = [leaf.components if fetch else leaf._arguments() for leaf in leaves]
     ranks = range(core.topology.size)
     return [trees.unflatten(structure, [c[rank] for c in columns]) for rank in ranks]
 
@@ -95,8 +96,28 @@ def tensor_of(core: Core, column: Sequence[Any], copy: bool = False) -> Parallel
         return make_tensor(core, [seal(first)] * len(column))  # as a collective leaves it
     if _are_alike_arrays(column):
         return make_tensor(core, list(map(seal, column)))
+    if (library := _common_library(column)) is not None:
+        column = list(map(as_leaf, column))
     parts: Sequence[Any] = agreement.as_arrays(agreement.same_dtype(column))
-    return make_tensor(core, [x if type(x) is ParallelTensor else seal(x) for x in parts])
+    held = [x if type(x) is ParallelTensor else borrowed(x, library, copy) for x in parts]
+    return make_tensor(core, held, library)
+
+
+def borrowed(array: Array, library: Library | None, copy: bool) -> Any:
+    """What a tensor holds of one of the user's arrays, which is a view of one of `library`."""
+    if copy:
+        return arrays.snapshot(array)
+    return array if library is not None and library.is_mutable else read_only(array)
+
+
+def _common_library(column: Sequence[Any]) -> Library | None:
+    # What stands for a remote array knows whose that is.
+    found = [foreign.library_of(leaf) or getattr(leaf, "library", None) for leaf in column]
+    distinct = {each for each, leaf in zip(found, column, strict=True) if type(leaf) not in SCALARS}
+    if len(distinct) > 1:
+        sides = ["NumPy array" if library is None else library.noun for library in found]
+        raise DisagreementError("kind of array", sides, "Convert them to one kind.")
+    return distinct.pop() if distinct else None
 
 
 def _are_alike_arrays(values: Sequence[Any]) -> bool:
@@ -116,7 +137,7 @@ def _zip(
     copy: bool = False,
     returned: bool = False,
 ) -> Any:
-    flattened = [trees.flatten(value) for value in values]
+    flattened = [trees.flatten(value, name) for value in values]
     for rank, (leaves, structure) in enumerate(flattened):
         for index, leaf in enumerate(leaves):
             if type(leaf) is np.ndarray and not leaf.dtype.hasobject:
@@ -146,7 +167,8 @@ def _zip(
 def _component(core: Core, leaf: Any, returned_by: int | None) -> Any:
     leaf = localized(leaf)
     if type(leaf) is not ParallelTensor:
-        return as_leaf(leaf)
+        plain = as_leaf(leaf)
+        return leaf if plain is leaf or foreign.library_of(leaf) else plain
     if leaf._core is not core:
         return leaf  # nested
     if returned_by is None:

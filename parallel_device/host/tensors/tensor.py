@@ -13,7 +13,9 @@ from device_thread.errors import InvalidArgumentError, ParallelDeviceError
 from parallel_device.host.core import Core
 from parallel_device.host.tensors.operations import Operations, TensorUseError, in_place_error
 from parallel_device.rules import trees
+from parallel_device.rules.foreign import Library
 from parallel_device.rules.leaves import Array, UnfitLeafError
+from parallel_device.rules.phantom import Phantom
 from parallel_device.runtime.step import this_thread
 
 if TYPE_CHECKING:
@@ -29,7 +31,8 @@ class ParallelTensor(Operations):
 
     Make one with a device's `split`, `replicate`, `pack` or `execute`. Operators, indexing, NumPy's
     functions and array methods each run as a step, component by component. In device code, a
-    captured tensor acts as that device's component.
+    captured tensor acts as that device's component. If it was made of torch tensors or JAX arrays,
+    its components are such too; torch cannot make them read-only.
 
     >>> import parallel_device as pdev
     >>> with pdev.ParallelDevice(2) as device:
@@ -37,8 +40,9 @@ class ParallelTensor(Operations):
     ParallelTensor({CPU:0: [ 1 11], CPU:1: [21]}, shape=(None,), dtype=int64)
     """
 
-    __slots__ = ("__weakref__", "_components", "_core", "_device", "_replicated")
-    _components: tuple[Any, ...]
+    __slots__ = ("__weakref__", "_components", "_core", "_device", "_library", "_replicated")
+    _components: tuple[Any, ...]  # NumPy's arrays, or what the storage holds in their place
+    _library: Library | None  # whose arrays users get for them
     _core: Core
     _device: ParallelDevice  # the core does not keep it alive
     _replicated: bool  # known to be; unguarded, since it only ever becomes true
@@ -49,7 +53,7 @@ class ParallelTensor(Operations):
     @property
     def components(self) -> tuple[Any, ...]:
         """The arrays by rank. A component may also be a tensor of another device."""
-        return self._core.storage.fetch(self._components)
+        return tuple(map(self._in_kind, self._arrays()))
 
     @property
     def device(self) -> ParallelDevice:
@@ -58,7 +62,7 @@ class ParallelTensor(Operations):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The dtype of every component."""
+        """The NumPy dtype of every component."""
         dtype: np.dtype[Any] = self._components[0].dtype
         return dtype
 
@@ -138,7 +142,7 @@ class ParallelTensor(Operations):
         count = len(labels)
         components = self._components
         with contextlib.suppress(ParallelDeviceError):  # remote ones may be gone
-            components = self.components
+            components = self._arrays()
         ranks = range(count) if count <= _SHOWN_DEVICES else (0, 1, 2, count - 1)
         parts = [f"{labels[rank]}: {_brief(components[rank])}" for rank in ranks]
         if count > _SHOWN_DEVICES:
@@ -150,7 +154,22 @@ class ParallelTensor(Operations):
             shape = f" shape={self.shape},"
         except InvalidArgumentError:
             shape = ""
-        return f"ParallelTensor({{{body}}},{shape} dtype={self.dtype})"
+        kind = "" if self._library is None else f", {self._library.name}"
+        return f"ParallelTensor({{{body}}},{shape} dtype={self.dtype}{kind})"
+
+    def _arrays(self) -> tuple[Any, ...]:
+        """The components as NumPy's arrays."""
+        return self._core.storage.fetch(self._components)
+
+    def _arguments(self) -> Sequence[Any]:
+        """The components as a step takes them. Remote ones stay where they are."""
+        return list(map(self._in_kind, self._components))
+
+    def _in_kind(self, component: Any) -> Any:
+        # A new object each time, so that what a step sets on a torch tensor ends with that step.
+        if self._library is None or type(component) is not np.ndarray:
+            return component
+        return self._library.wrap(component)
 
     def _apply(
         self,
@@ -187,7 +206,8 @@ class ParallelTensor(Operations):
             return None
         restriction = member.restriction
         if restriction is not None and restriction.any_device and not self._replicated:
-            if not all(_is_same(self.components[0], other) for other in self.components[1:]):
+            first, *others = self._arrays()
+            if not all(is_same(first, other) for other in others):
                 raise TensorUseError(
                     "a ParallelTensor whose components differ was used inside "
                     f"{restriction.inside}, which any device may be the one to run. Capture "
@@ -203,7 +223,7 @@ class ParallelTensor(Operations):
                 f"is a tensor of another ParallelDevice, {self._device!r}. "
                 "Take it off that device with its unpack or concatenate first."
             )
-        return self._components[rank]
+        return self._in_kind(self._components[rank])
 
     def _only(self, use: str) -> Any:
         """The one component that `use` can mean."""
@@ -218,14 +238,17 @@ class ParallelTensor(Operations):
                 f"{use} is ambiguous for a ParallelTensor, which has a component on each of "
                 f"{len(self._components)} device(s). {_HOW_TO_READ}"
             )
-        return self._components[rank]
+        return self._in_kind(self._components[rank])
 
 
-def make_tensor(core: Core, components: Sequence[Any]) -> ParallelTensor:
-    """A tensor of components that are known to be read-only and of one dtype."""
+def make_tensor(
+    core: Core, components: Sequence[Any], library: Library | None = None
+) -> ParallelTensor:
+    """A tensor of NumPy's arrays of one dtype, which are read-only unless `library` is mutable."""
     tensor = object.__new__(ParallelTensor)
     tensor._core, tensor._device = core, core.owner()
-    tensor._components = core.storage.place(components)
+    tensor._components = core.storage.place(components, library)
+    tensor._library = library
     tensor._replicated = False
     return tensor
 
@@ -233,13 +256,16 @@ def make_tensor(core: Core, components: Sequence[Any]) -> ParallelTensor:
 def localized(value: Any) -> Any:
     """In device code, a captured tensor's component. Anything else is returned as it is."""
     while type(value) is ParallelTensor and (rank := value._local_rank()) is not None:
-        value = value._components[rank]
+        value = value._in_kind(value._components[rank])
     return value
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def is_same(a: Any, b: Any) -> bool:
+    """Whether two components are equal. NaN equals NaN."""
     if type(a) is ParallelTensor or type(b) is ParallelTensor:
         return a is b
+    if isinstance(a, Phantom):
+        return bool(a == b)
     if a.__array_interface__ == b.__array_interface__:  # one memory, perhaps too large to read
         return True
     return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))

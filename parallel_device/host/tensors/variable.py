@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -11,8 +12,8 @@ import numpy as np
 from device_thread.errors import Cancelled, FailedPreconditionError, InvalidArgumentError
 from parallel_device.host.core import Core
 from parallel_device.host.tensors import sharding
-from parallel_device.host.tensors.tensor import ParallelTensor, _is_same, localized
-from parallel_device.rules import agreement, arrays, trees
+from parallel_device.host.tensors.tensor import ParallelTensor, is_same, localized
+from parallel_device.rules import agreement, arrays, foreign, trees
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.leaves import (
     DeviceLocal,
@@ -71,7 +72,8 @@ class Variable(DeviceLocal):
             self._require_alike(member, member.restriction.inside)
         leaves, structure = self._cell.read(member)
         # Views, because whoever holds the array itself can reshape it or make it writable.
-        return trees.unflatten(structure, [read_only(leaf) for leaf in leaves])
+        views = trees.unflatten(structure, [read_only(leaf) for leaf in leaves])
+        return trees.restored(views, self._cell.restorers)
 
     def assign(self, x: Any) -> None:
         """Replace the value with a copy of `x`, which must have its structure and dtypes."""
@@ -138,9 +140,9 @@ class Variable(DeviceLocal):
     def _change_here(self, call: str, x: Any, owned: Sequence[bool] = ()) -> None:
         """On a device. `owned` marks the leaves that nobody else can write, and need no copy."""
         member = identified_member(call)
-        leaves, structure = trees.flatten_data(x, "x")
+        leaves, structure, restorers = trees.take_apart(x, "x")
         if call == "variable":
-            old = leaves
+            old, self._cell.restorers = leaves, restorers
         else:
             old, expected = self._cell.read(member)
             _require_structure(call, (leaves, structure), (old, expected))
@@ -178,19 +180,19 @@ def are_alike(values: Iterable[Value]) -> bool:
     """Whether the devices' values of one variable are equal. It holds two of them at a time."""
     each = (leaves for leaves, _ in values)
     first = next(each)
-    return all(a is b or _is_same(a, b) for rest in each for a, b in zip(first, rest, strict=True))
+    return all(a is b or is_same(a, b) for rest in each for a, b in zip(first, rest, strict=True))
 
 
 def _placed(core: Core, x: Any, call: str) -> tuple[Any, list[bool]]:
     """`x` with its plain arrays copied once and replicated, and which leaves those are."""
-    leaves, structure = trees.flatten(x)
+    leaves, structure = trees.flatten(x, "x")
     owned = [isinstance(leaf, np.ndarray) for leaf in map(localized, leaves)]
 
     def place(leaf: Any) -> Any:
         if type(leaf) is ParallelTensor and leaf._core is core:
             return leaf
-        leaf = as_leaf(leaf)
-        return sharding.replicate(core, leaf, copy=True) if isinstance(leaf, np.ndarray) else leaf
+        plain = as_leaf(leaf)
+        return sharding.replicate(core, leaf, copy=True) if isinstance(plain, np.ndarray) else plain
 
     return sharding.map_leaves(place, leaves, structure, call), owned
 
@@ -206,22 +208,19 @@ def _require_structure(call: str, given: Value, held: Value) -> None:
 
 def _conformed(before: Leaf, leaf: Leaf) -> Leaf:
     """`leaf` as an array of the variable's dtype. Only a Python scalar is converted."""
-    if isinstance(leaf, str | bytes) and isinstance(before, np.ndarray):
-        text = np.array(leaf)
-        if text.dtype.kind == before.dtype.kind and text.itemsize <= before.itemsize:
-            return text.astype(before.dtype)
-    try:
-        return agreement.as_arrays(agreement.same_dtype([before, leaf]))[1]
-    except DisagreementError:
-        raise UnfitLeafError(
-            f"is {describe(leaf)}, but the variable holds {describe(before)}. "
-            "It keeps its dtype: convert with astype, or make the variable with the dtype that it "
-            "will need, such as 0.0 for floats."
-        ) from None
+    with contextlib.suppress(DisagreementError):
+        array = agreement.as_arrays(agreement.same_dtype([before, leaf]))[1]
+        if before is leaf or array.dtype == before.dtype:  # text may have grown
+            return array
+    raise UnfitLeafError(
+        f"is {describe(leaf)}, but the variable holds {describe(before)}. "
+        "It keeps its dtype: convert with astype, or make the variable with the dtype that it "
+        "will need, such as 0.0 for floats or np.void(...) for bytes that may end in zeros."
+    )
 
 
 def _sum(before: Leaf, term: Leaf) -> Leaf:
-    if before.dtype.kind not in "iufcm":  # sums of bools and of text outgrow their dtype
+    if foreign.kind_of(before.dtype) not in "iufcm":  # sums of bools or text outgrow the dtype
         raise UnfitLeafError(
             f"cannot be added to the variable's {describe(before)}: assign_add adds only to "
             "numbers. Use assign."

@@ -28,6 +28,7 @@ from parallel_device.mpi.wire.handles import Handle
 from parallel_device.mpi.wire.packing import unpack
 from parallel_device.mpi.wire.requests import History, Surroundings
 from parallel_device.mpi.worker import store
+from parallel_device.rules.foreign import Library
 from parallel_device.rules.leaves import read_only
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.backend import Result
@@ -123,9 +124,9 @@ class MpiBackend(ThreadBackend):
         if not step.members[0].features[_Assignment].is_coordinated:
             self._committed = self._serial
 
-    def place(self, components: Sequence[Any]) -> tuple[Any, ...]:
+    def place(self, components: Sequence[Any], library: Library | None) -> tuple[Any, ...]:
         self._require_workers()
-        return tuple(self._handle(rank, component) for rank, component in enumerate(components))
+        return tuple(self._handle(rank, each, library) for rank, each in enumerate(components))
 
     def fetch(self, held: tuple[Any, ...]) -> tuple[Any, ...]:
         handles = [each for each in held if type(each) is Handle]
@@ -226,7 +227,7 @@ class MpiBackend(ThreadBackend):
             if proxy.initialized:
                 ready.add(thread)
 
-    def _handle(self, rank: int, component: Any) -> Any:
+    def _handle(self, rank: int, component: Any, library: Library | None) -> Any:
         if type(component) is ParallelTensor:
             raise InvalidArgumentError(
                 "a tensor of an MpiDevice cannot hold another device's tensor, since it would "
@@ -234,7 +235,9 @@ class MpiBackend(ThreadBackend):
             )
         if type(component) is not np.ndarray:
             return component
-        handle = Handle(component.shape, component.dtype, rank, next(self._job_now.numbers))
+        handle = Handle(
+            component.shape, component.dtype, rank, next(self._job_now.numbers), library
+        )
         handle.job, handle.local = self._job_now, component  # it is sent when a step first needs it
         return handle
 

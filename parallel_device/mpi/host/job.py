@@ -32,7 +32,8 @@ from parallel_device.rules.topology import Topology
 _EXIT_SECONDS = 2.0
 _RESTARTED = (
     DataLossError,
-    "a tensor or variable was lost in device.restart(). Load it from a checkpoint.",
+    "a tensor, variable or PerDevice was lost in device.restart(). "
+    "Load it from a checkpoint, or create it again.",
 )
 _CLOSED = (
     FailedPreconditionError,

@@ -15,6 +15,7 @@ import optree
 
 from device_thread.errors import InvalidArgumentError, ParallelDeviceError, brief
 from parallel_device.host.device import ParallelDevice
+from parallel_device.host.tensors.per_device import PerDevice
 from parallel_device.host.tensors.tensor import ParallelTensor
 from parallel_device.host.tensors.variable import Variable
 from parallel_device.mpi.wire import memory_maps
@@ -22,6 +23,7 @@ from parallel_device.mpi.wire.handles import Handle
 from parallel_device.mpi.wire.packing import Packed, pack
 from parallel_device.mpi.wire.requests import Shipment
 from parallel_device.mpi.worker import store
+from parallel_device.rules.containers import NAMESPACE
 from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.topology import Topology
 
@@ -71,7 +73,7 @@ class Cargo:
             handle.job.require_alive()
         fresh = [handle for handle in handles if not handle.is_there]
         uploads = pack({h.key: h.local for h in fresh}, memory_maps.reduce) if fresh else None
-        keys = [part.key if type(part) is Handle else part for part in parts]
+        keys = [(part.key, part.library) if type(part) is Handle else part for part in parts]
         return Shipment(body, keys, uploads), fresh
 
     def _pickle(self) -> tuple[Packed, list[Sequence[Any]]]:
@@ -83,7 +85,7 @@ class Cargo:
             if kind is _Slot or kind is Handle:  # a bare handle is that of the only rank
                 columns.append(value.column if kind is _Slot else [value])
                 return store.part, (len(columns) - 1,)
-            if kind is ParallelTensor or kind is Variable:
+            if kind in (ParallelTensor, Variable, PerDevice):
                 return self._reduce_resident(value)
             if issubclass(kind, ParallelDevice):
                 raise _not_nested("a ParallelDevice")
@@ -103,7 +105,7 @@ class Cargo:
             raise InvalidArgumentError(
                 f"{self._what} cannot be sent to a worker, because it cannot be pickled: "
                 f"{brief(error)}. Workers get copies of arguments and of what the function "
-                "captures. Open files, locks and the like inside the function."
+                "captures. Open files, locks and the like inside the function, or in device.create."
             ) from None
 
     def _reduce_resident(self, value: Any) -> Any:
@@ -111,6 +113,8 @@ class Cargo:
             raise _not_nested(f"a {type(value).__name__} of another device")
         if type(value) is Variable:
             return self._variable(value)
+        if type(value) is PerDevice:
+            return store.per_device, (_Slot(value._components),)
         value._local_rank()  # in a chunk, it refuses components that differ
         phantoms = [Phantom(part.shape, part.dtype) for part in value._components]
         return store.tensor, (phantoms, _Slot(value._components))
@@ -132,7 +136,7 @@ def _with_slots(values: Sequence[Any]) -> Any:
         return first
     if isinstance(first, Phantom):
         return _Slot(values)
-    levels = [optree.tree_flatten_one_level(value) for value in values]
+    levels = [optree.tree_flatten_one_level(value, namespace=NAMESPACE) for value in values]
     children = map(_with_slots, zip(*(level.children for level in levels), strict=True))
     if type(first) is dict:  # whose keys keep their order
         return {**first, **dict(zip(levels[0].entries, children, strict=True))}

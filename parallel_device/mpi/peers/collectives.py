@@ -58,8 +58,8 @@ class Collectives:
         rule, site = offer.rule, call.site
         if not offer.leaves and rule.giver() not in (None, group.positions[call.rank]):
             offer.leaves, offer.structure = [0], None  # ignored, and quicker than an empty tree
-        if getattr(rule, "op", None) == "prod" and any(map(_is_complex, offer.leaves)):
-            forms, values = leaves.encode_whole(offer.leaves)  # slices would round differently
+        if offer.function is not None or _is_complex_product(offer):
+            forms, values = leaves.encode_whole(offer.leaves)  # slices would not give the same
         else:
             forms, values = leaves.encode(offer.leaves, leaves.RIDES_BYTES / group.size)
         if offer.structure is not None or offer.own is not None or site is None:
@@ -171,5 +171,7 @@ def _remember(cache: dict[Any, Any], key: object, value: object) -> None:
     cache[key] = value
 
 
-def _is_complex(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and leaf.dtype.kind == "c"
+def _is_complex_product(offer: Offer) -> bool:
+    return getattr(offer.rule, "op", None) in ("prod", "np.multiply") and any(
+        hasattr(leaf, "dtype") and leaf.dtype.kind == "c" for leaf in offer.leaves
+    )

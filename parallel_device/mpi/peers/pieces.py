@@ -46,6 +46,9 @@ class Piece(Phantom):
         source = Source(self.source.member, (*self.source.cuts, index))
         return Piece(super().__getitem__(index).shape, self._dtype, source)
 
+    def astype(self, dtype: Any) -> Piece:
+        return Piece(self._shape, dtype, self.source, self.parts, self.axis)
+
     def _zeros(self, shape: Sequence[int], dtype: Any) -> Piece:
         return Piece(shape, dtype)
 

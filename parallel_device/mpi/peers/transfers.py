@@ -14,7 +14,7 @@ from parallel_device.mpi.peers.pieces import Piece, Source
 from parallel_device.rules import aliasing, arrays, assertions, exchanges, movements, reductions
 from parallel_device.rules.folding import Fold
 from parallel_device.rules.leaves import Array
-from parallel_device.rules.rule import Offer, check, compute
+from parallel_device.rules.rule import Computation, Offer, check, compute
 
 Move: TypeAlias = Callable[[Any, Array | None], Transfer[Any]]
 """It takes this member's array and perhaps a buffer for the result, and gives the result."""
@@ -23,7 +23,15 @@ Move: TypeAlias = Callable[[Any, Array | None], Transfer[Any]]
 def plan(link: Link, offers: Sequence[Offer]) -> Move:
     """This member's part in a collective whose offers have one piece each. It raises as `check`."""
     computation = check(offers)
-    [(_, column, checked)] = computation.checked
+    [(given, column, _)] = computation.checked
+    move, dtype = _move_for(link, computation), column[0].dtype
+    if all(leaf.dtype == dtype for leaf in given):
+        return move
+    return lambda x, out: move(x.astype(dtype, copy=False), out)  # text, at the widest width
+
+
+def _move_for(link: Link, computation: Computation) -> Move:
+    offers, [(_, column, checked)] = computation.offers, computation.checked
     rule, first = offers[0].rule, column[0]
     if isinstance(rule, reductions.Reduction):
         # A member that folds one element more than the others receives that from each of them.

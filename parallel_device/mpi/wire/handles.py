@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any, Protocol
 
+from parallel_device.rules.foreign import Library
 from parallel_device.rules.leaves import Array
 from parallel_device.rules.phantom import Phantom
 
@@ -17,23 +18,26 @@ class Holder(Protocol):
 
 
 class Handle(Phantom):
-    """One component of a tensor. Dropping it frees the worker's array.
+    """One component of a tensor, or one device's object. Dropping it frees the worker's.
 
     Threads that race on `local` or `is_there` only repeat a transfer.
     """
 
-    __slots__ = ("is_there", "job", "key", "local", "rank")
+    __slots__ = ("is_there", "job", "key", "library", "local", "rank")
 
-    def __init__(self, shape: Any, dtype: Any, rank: int, key: int) -> None:
+    def __init__(
+        self, shape: Any, dtype: Any, rank: int, key: int, library: Library | None = None
+    ) -> None:
         self._shape, self._dtype = shape, dtype
         self.rank = rank
         self.key = key  # the host's are positive, and the worker's own negative
+        self.library = library  # whose array device code gets for it
         self.job: Holder | None = None  # once the host has it
         self.local: Array | None = None  # the host's copy, if it made or fetched one
         self.is_there = key < 0
 
     def __reduce__(self) -> Any:
-        return Handle, (self._shape, self._dtype, self.rank, self.key)
+        return Handle, (self._shape, self._dtype, self.rank, self.key, self.library)
 
     def __del__(self) -> None:
         if self.job is not None:

@@ -6,6 +6,7 @@ So whatever goes wrong with them is an error of the step, and never of the chann
 import io
 import marshal
 import pickle
+import pkgutil
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ import cloudpickle
 import numpy as np
 
 from parallel_device.mpi.wire.channel import require_received
+from parallel_device.rules import containers
 from parallel_device.rules.leaves import Array
 
 Packed: TypeAlias = list[Any]
@@ -32,7 +34,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, np.ndarray) and (reduced := _reduce_array(value)) is not None:
             return reduced
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and (registration := containers.registration(value)):
+            return _as_tree(value, reduced, registration)
+        return reduced
 
 
 def pack(value: Any, special: Reducer | None = None) -> Packed:
@@ -67,6 +72,22 @@ def copied(array: Array, writeable: bool) -> Any:
     raw = np.asarray(array).view(f"V{array.itemsize}")
     raw = raw if raw.flags.forc else raw.copy(order="K")
     return _array, (_AsNumPyDoes(raw), array.dtype, writeable, strides)
+
+
+def _as_tree(cls: type, reduced: Any, registration: tuple[Any, ...]) -> Any:
+    """The reduction of a class, amended so that it is a tree wherever it arrives."""
+    if reduced is NotImplemented:  # it goes by its name
+        name = f"{cls.__module__}:{cls.__qualname__}"
+        reduced = pkgutil.resolve_name, (name,), None, None, None, None
+    make, arguments, state, _, _, set_state = reduced
+    return make, arguments, (set_state, state, registration), None, None, _register
+
+
+def _register(cls: type, parts: tuple[Any, Any, Any]) -> None:
+    set_state, state, registration = parts
+    if set_state is not None:
+        set_state(cls, state)
+    containers.register(*registration)
 
 
 class _AsNumPyDoes:

@@ -36,7 +36,7 @@ class Shipment(NamedTuple):
     """Objects for one worker. Loading `body` finds that worker's own `parts` by their index."""
 
     body: Packed  # it gives the objects, and those among them whose use deserves a warning
-    parts: list[Any]  # the key of an array that the worker holds, or else a phantom
+    parts: list[Any]  # the key and the library of what the worker holds, or else a phantom
     uploads: Packed | None  # by key, the arrays that it does not hold yet
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError, brief
+from parallel_device.host.tensors.per_device import Kept
 from parallel_device.host.tensors.tensor import ParallelTensor, localized
 from parallel_device.mpi.peers.progress import Progress
 from parallel_device.mpi.wire import memory_maps, portable
@@ -23,7 +24,8 @@ from parallel_device.mpi.worker import store
 from parallel_device.mpi.worker.rank_step import RankStep
 from parallel_device.mpi.worker.watch import Watch
 from parallel_device.rules import trees
-from parallel_device.rules.leaves import read_only
+from parallel_device.rules.foreign import library_of
+from parallel_device.rules.leaves import UnfitLeafError, as_leaf, read_only
 from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.step import StepConfig
 from parallel_device.runtime.tracing.events import Event, Recorder
@@ -112,12 +114,10 @@ class Execution:
     def _pack_result(self, result: Any) -> Packed:
         kept: dict[int, Any] = {}
         if self.step.keeps_results:
-            leaves, structure = trees.flatten(result)
+            leaves, structure = trees.flatten(result, "result")
             for index, leaf in enumerate(map(localized, leaves)):
-                is_plain = type(leaf) is np.ndarray and not leaf.dtype.hasobject
-                if is_plain and leaf.nbytes > _KEPT_BYTES:
-                    leaves[index] = Handle(leaf.shape, leaf.dtype, self.member.rank, next(_keys))
-                    kept[leaves[index].key] = read_only(leaf)
+                if found := _to_keep(leaf, self.member.rank):
+                    leaves[index], kept[found[0].key] = found
             result = trees.unflatten(structure, leaves)
         try:
             packed = pack(result, _captured_tensor)
@@ -126,7 +126,7 @@ class Execution:
         except Exception as error:
             raise InvalidArgumentError(
                 f"the result cannot be sent to the host, because it cannot be pickled: "
-                f"{brief(error)}. Return arrays and plain data."
+                f"{brief(error)}. Return arrays and plain data, or keep it with device.create."
             ) from None
         store.held.update(kept)
         return packed
@@ -142,6 +142,21 @@ class Execution:
     def _report_failure(self) -> None:
         if not self._host_has_stopped:
             self._say("failed", Failure.of(self.member, self.step.agreed()))
+
+
+def _to_keep(leaf: Any, rank: int) -> tuple[Handle, Any] | None:
+    """The host's handle and what it stands for, if a leaf of the result stays here."""
+    if type(leaf) is Kept:
+        return Handle((), np.dtype(object), rank, next(_keys)), leaf.value
+    if type(leaf) is np.ndarray:
+        # Text goes to the host, which may have to widen it.
+        if leaf.nbytes > _KEPT_BYTES and not leaf.dtype.hasobject and leaf.dtype.kind not in "SU":
+            return Handle(leaf.shape, leaf.dtype, rank, next(_keys)), read_only(leaf)
+    elif (library := library_of(leaf)) is not None:
+        with contextlib.suppress(UnfitLeafError):  # the host says what is wrong with it
+            array = as_leaf(leaf)
+            return Handle(array.shape, array.dtype, rank, next(_keys), library), array
+    return None
 
 
 def _say(channel: Channel, number: int, kind: str, *content: object) -> None:

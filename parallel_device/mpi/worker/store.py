@@ -7,10 +7,13 @@ from typing import Any, NoReturn
 
 from device_thread.errors import FailedPreconditionError, UnavailableError
 from parallel_device.host.core import Core
+from parallel_device.host.tensors.per_device import Kept, PerDevice, make_handle
 from parallel_device.host.tensors.tensor import ParallelTensor, make_tensor
 from parallel_device.host.tensors.variable import Variable, empty_variable
 from parallel_device.mpi.wire.packing import dumps, unpack
 from parallel_device.mpi.wire.requests import Shipment
+from parallel_device.rules.foreign import library_of
+from parallel_device.rules.leaves import as_leaf
 from parallel_device.runtime.backend import Storage
 from parallel_device.runtime.call import current_member
 
@@ -42,7 +45,7 @@ class WorkerCore(Core):
 
 core = WorkerCore()
 held: dict[int, Any] = {}
-"""Arrays and variables by key. Each use is atomic, and only finished ones are freed."""
+"""Arrays, variables and objects by key. Each use is atomic, and only finished ones are freed."""
 
 
 _parts: ContextVar[list[Any]] = ContextVar("parts")  # of the shipment that is being loaded
@@ -85,9 +88,17 @@ def _has_changed(value: Any, state: bytes) -> bool:
 
 
 def part(index: int) -> Any:
-    """This rank's component of a tensor."""
+    """This rank's component of a tensor, or its object."""
     found = _parts.get()[index]
-    return held[found] if type(found) is int else found
+    if type(found) is not tuple:
+        return found
+    key, library = found
+    return held[key] if library is None else library.wrap(held[key])
+
+
+def per_device(own: Any) -> PerDevice[Any]:
+    """A captured handle, in which this rank's object stands for all."""
+    return make_handle(core, [Kept(own)] * core.topology.size)
 
 
 def variable(key: int, differs: bool) -> Variable:
@@ -100,6 +111,8 @@ def variable(key: int, differs: bool) -> Variable:
 def tensor(phantoms: list[Any], own: Any) -> ParallelTensor:
     """A captured tensor, with phantoms for the other ranks."""
     rank = current_member("a tensor").rank
-    made = make_tensor(core, [*phantoms[:rank], own, *phantoms[rank + 1 :]])
+    made = make_tensor(
+        core, [*phantoms[:rank], as_leaf(own), *phantoms[rank + 1 :]], library_of(own)
+    )
     made._replicated = True  # where that matters, the host has checked it
     return made

@@ -1,0 +1,147 @@
+"""The arrays and dtypes of other libraries. Rules see such an array as a NumPy view of it.
+
+No library is imported to recognise its arrays: until somebody has imported it, there are none.
+"""
+
+import importlib
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from device_thread.errors import brief
+
+
+class ForeignArrayError(Exception):
+    """NumPy cannot view an array. The text goes on from its name."""
+
+
+class Library(ABC):
+    """A library whose arrays are taken wherever NumPy's are, and come back as its own."""
+
+    name: ClassVar[str]  # of its module
+    array_type: ClassVar[str]  # the name of its class there
+    noun: ClassVar[str]
+    is_mutable: ClassVar[bool]  # its arrays cannot be made read-only
+
+    @abstractmethod
+    def view(self, value: Any) -> NDArray[Any]:
+        """A NumPy array in the memory of `value`. It is writable only if writes reach `value`."""
+
+    @abstractmethod
+    def wrap(self, array: NDArray[Any]) -> Any:
+        """The inverse of `view`. Nothing that it returns can write to a read-only array."""
+
+    def __reduce__(self) -> Any:
+        return named, (self.name,)
+
+
+class _Torch(Library):
+    name, array_type, noun, is_mutable = "torch", "Tensor", "torch tensor", True
+
+    def view(self, value: Any) -> NDArray[Any]:
+        torch = sys.modules["torch"]
+        if not value.is_cpu:
+            raise _not_on_cpu(self.noun, value.device, ".cpu()")
+        if value.requires_grad and torch.is_grad_enabled():
+            raise ForeignArrayError(
+                "is a torch tensor that requires a gradient, and none would flow back to it. "
+                "Pass its .detach(), or make the call under torch.no_grad()."
+            )
+        if value.layout != torch.strided:
+            raise ForeignArrayError("is a sparse torch tensor. Pass its .to_dense().")
+        if value.is_conj() or value.is_neg():  # its memory holds other values than it shows
+            resolved = self.view(value.resolve_conj().resolve_neg())
+            resolved.setflags(write=False)
+            return resolved
+        name = str(value.dtype).removeprefix("torch.")
+        if not name.startswith(("bfloat", "float8")):
+            return np.from_dlpack(value.detach())
+        bits = value.detach().view(getattr(torch, f"int{8 * value.itemsize}"))
+        return np.from_dlpack(bits).view(small_float(name))
+
+    def wrap(self, array: NDArray[Any]) -> Any:
+        torch = importlib.import_module("torch")
+        array = array if array.flags.writeable else array.copy(order="K")
+        if not is_small_float(array.dtype):
+            return torch.from_numpy(array)
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(torch, array.dtype.name))
+
+
+class _Jax(Library):
+    name, array_type, noun, is_mutable = "jax", "Array", "JAX array", False
+
+    def view(self, value: Any) -> NDArray[Any]:
+        for device in value.devices():
+            if device.platform != "cpu":
+                raise _not_on_cpu(self.noun, device, "jax.device_get(...)")
+        return np.asarray(value)  # unlike DLPack, it also takes bfloat16 and sharded arrays
+
+    def wrap(self, array: NDArray[Any]) -> Any:
+        jax = importlib.import_module("jax")
+        return jax.device_put(array, jax.devices("cpu")[0])
+
+
+LIBRARIES = {library.name: library for library in (_Torch(), _Jax())}
+
+
+def named(name: str) -> Library:
+    """The library whose module has this name."""
+    return LIBRARIES[name]
+
+
+def library_of(value: Any) -> Library | None:
+    """Whose array `value` is, or `None` for NumPy's and for all that is no array."""
+    for library in LIBRARIES.values():
+        if isinstance(value, getattr(sys.modules.get(library.name), library.array_type, ())):
+            return library
+    return None
+
+
+def as_numpy(value: Any) -> NDArray[Any] | None:
+    """The `view` of another library's array, or `None` if `value` is none."""
+    library = library_of(value)
+    if library is None:
+        if hasattr(type(value), "__cuda_array_interface__"):
+            kind = type(value)
+            raise _not_on_cpu(f"{kind.__module__}.{kind.__name__}", "a GPU", "a NumPy copy")
+        return None
+    try:
+        return library.view(value)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise ForeignArrayError(
+            f"is a {library.noun} that NumPy cannot view ({brief(error)}). "
+            "Pass an ordinary one of numbers."
+        ) from None
+
+
+def is_small_float(dtype: np.dtype[Any]) -> bool:
+    """Whether it is bfloat16, or another of the floats that the package ml_dtypes adds."""
+    kind = dtype.type
+    return kind.__module__ == "ml_dtypes" and kind.__name__.startswith(("bfloat", "float"))
+
+
+def small_float(name: str) -> np.dtype[Any]:
+    """The dtype of ml_dtypes that has this name."""
+    try:
+        dtype: np.dtype[Any] = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except (ImportError, AttributeError):
+        raise ForeignArrayError(
+            f"has the dtype {name}, which NumPy gets from another package. "
+            "Run `pip install --upgrade ml_dtypes`."
+        ) from None
+    return dtype
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """`dtype.kind`, but "f" for the small floats too."""
+    return "f" if is_small_float(dtype) else dtype.kind
+
+
+def _not_on_cpu(noun: str, device: object, remedy: str) -> ForeignArrayError:
+    return ForeignArrayError(
+        f"is a {noun} on {device}, but devices work in the CPU's memory. Pass {remedy} of it."
+    )

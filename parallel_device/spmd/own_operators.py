@@ -1,0 +1,34 @@
+"""Posting a reduction whose operator is the user's own code."""
+
+from functools import partial
+from typing import Any
+
+from parallel_device.rules.objects import pickled
+from parallel_device.rules.operators import Operator
+from parallel_device.rules.rule import Rule
+from parallel_device.runtime.call import current_member
+from parallel_device.runtime.failures import outcomes
+from parallel_device.runtime.operation import Operation
+from parallel_device.runtime.step import Restriction
+from parallel_device.spmd.group_call import GroupCall
+
+_INSIDE = Restriction("an operator", any_device=True)
+
+
+def post(call: GroupCall, rule: Rule, operator: Operator, x: Any) -> Operation[Any]:
+    """As `call.post`. Whichever member computes the total calls the operator."""
+    offer = call.offer(rule, pickled(x, "x") if operator.takes_objects else x)
+    offer.function = partial(_apply, rule.name, operator)
+    return call.meet(offer)
+
+
+def _apply(call: str, operator: Operator, a: Any, b: Any) -> Any:
+    member = current_member(call)
+    before, member.restriction = member.restriction, _INSIDE
+    try:
+        return operator.function(a, b)
+    except Exception as error:
+        outcomes.add_note(error, f"Raised in the operator of {call}, {operator.name}")
+        raise
+    finally:
+        member.restriction = before
