@@ -4,6 +4,7 @@
 - The `text` block right after one is all that it prints, then its error without the traceback.
   With no such block it must print nothing and raise nothing.
 - A `python` block that begins `# name.py` is also saved under that name.
+- One that begins `# needs: torch` is left to tests/libraries/, so no other may depend on it.
 - In `console` blocks, each `$ parallel-device ...` runs, and must print what follows it.
 - In shown output, `...` stands for anything.
 """
@@ -29,6 +30,7 @@ from parallel_device import autodiff, mpi, simulation, stress
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```\n(?:\s*^```text\n(.*?)^```$)?", re.MULTILINE | re.DOTALL)
+NEEDS = "# needs: "
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -51,12 +53,12 @@ def run_command(arguments):
     return re.sub(r"(?m)^ *[~^]+\n", "", output)  # Python versions underline differently
 
 
-def examples(text):
+def examples(text, has_libraries):
     """Run a page's examples, and yield each with its shown and its real output."""
     namespace = {"__name__": "example"}
     for language, body, shown in BLOCK.findall(text):
         assert language not in ("py", "python3", "pycon"), "write `python`, so that it is run"
-        if language == "python":
+        if language == "python" and (has_libraries or not body.startswith(NEEDS)):
             yield body, shown, run_python(body, namespace)
         elif language == "console":
             for arguments, shown in re.findall(
@@ -65,8 +67,8 @@ def examples(text):
                 yield arguments, shown, run_command(arguments)
 
 
-def check(text):
-    for source, shown, real in examples(text):
+def check(text, has_libraries=False):
+    for source, shown, real in examples(text, has_libraries):
         if not doctest.OutputChecker().check_output(shown, real, doctest.ELLIPSIS):
             assert real == shown, source
 

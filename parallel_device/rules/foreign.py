@@ -101,14 +101,16 @@ def library_of(value: Any) -> Library | None:
     return None
 
 
-def as_numpy(value: Any) -> NDArray[Any] | None:
-    """The `view` of another library's array, or `None` if `value` is none."""
-    library = library_of(value)
+def is_array(value: Any) -> bool:
+    """Whether it is an array of one of `LIBRARIES`, or anybody's array on a GPU."""
+    return library_of(value) is not None or hasattr(type(value), "__cuda_array_interface__")
+
+
+def as_numpy(value: Any) -> NDArray[Any]:
+    """The `view` of a value that `is_array`."""
+    library, kind = library_of(value), type(value)
     if library is None:
-        if hasattr(type(value), "__cuda_array_interface__"):
-            kind = type(value)
-            raise _not_on_cpu(f"{kind.__module__}.{kind.__name__}", "a GPU", "a NumPy copy")
-        return None
+        raise _not_on_cpu(f"{kind.__module__}.{kind.__name__}", "a GPU", "a NumPy copy")
     try:
         return library.view(value)
     except (BufferError, RuntimeError, TypeError) as error:

@@ -45,9 +45,10 @@ class DeviceLocal(ABC):
 
 
 def local(value: Any) -> Any:
-    """An option's value on the calling device, if it has one on each."""
+    """An option's value on the calling device, if it has one on each. An array is NumPy's."""
     try:
-        return value._here() if isinstance(value, DeviceLocal) else value
+        value = value._here() if isinstance(value, DeviceLocal) else value
+        return as_leaf(value) if foreign.is_array(value) else value
     except UnfitLeafError as unfit:
         raise InvalidArgumentError(f"an option {unfit}") from None
 
@@ -56,8 +57,10 @@ class UnfitLeafError(Exception):
     """A leaf cannot be data. The text goes on from the leaf's name, which the catcher knows."""
 
 
-class NoArrayError(UnfitLeafError):
-    """A leaf is an object of some other kind, which only a copy can take to another device."""
+def is_object(value: Any) -> bool:
+    """Whether it is no array or scalar of any kind, fit or unfit, and stands for none."""
+    is_ours = isinstance(value, np.ndarray | np.generic | Phantom | DeviceLocal)
+    return not (is_ours or type(value) in SCALARS or foreign.is_array(value))
 
 
 def as_leaf(value: Any) -> Leaf:
@@ -75,13 +78,13 @@ def as_leaf(value: Any) -> Leaf:
         )
     if isinstance(value, DeviceLocal):
         return as_leaf(value._here())
-    try:
-        if (view := foreign.as_numpy(value)) is not None:
-            return view
-    except foreign.ForeignArrayError as refusal:
-        raise UnfitLeafError(str(refusal)) from None
+    if foreign.is_array(value):
+        try:
+            return foreign.as_numpy(value)
+        except foreign.ForeignArrayError as refusal:
+            raise UnfitLeafError(str(refusal)) from None
     shown = checks.shown(value).partition("\n")[0]
-    raise NoArrayError(
+    raise UnfitLeafError(
         f"is {shown}, of type {type(value).__name__}, and not an array or a scalar. "
         + _remedy(type(value))
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import inspect
 import math
 import operator
 from collections.abc import Callable, Collection
@@ -17,7 +18,7 @@ from device_thread.errors import InvalidArgumentError
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Operator:
-    """What a reduction folds with. Members agree on an operator if they agree on its `name`.
+    """What a reduction folds with.
 
     One that is in `TABLE` is associative and never raises, so the library may fold with it in
     slices and on any thread. Any other is the user's own code.
@@ -27,6 +28,7 @@ class Operator:
     function: Callable[[Any, Any], Any]
     exact: Callable[[int, int], int] | None = None  # for Python ints, which must never wrap round
     kinds: str = "biufcmM"  # of dtype, that it can reduce
+    code: str | None = None  # a digest of a Python function, which counts in place of its name
 
     @property
     def is_own(self) -> bool:
@@ -83,23 +85,25 @@ def checked_operator(op: Any, names: Collection[str] = NAMED) -> Operator:
         name = f"np.{name}" if vars(np).get(name) is op else f"ufunc {name}"
         return TABLE.get(name) or Operator(name, op)
     if callable(op):
-        return Operator(_name_of(op), op)
+        name, code = _identity(op)
+        return Operator(name, op, code=code)
     raise InvalidArgumentError(
         f"op must be one of {', '.join(map(repr, names))}, a ufunc, or a function of two values, "
         f"not {checks.shown(op)}"
     )
 
 
-def _name_of(function: Any) -> str:
-    """A name that is the same in every process, and differs if the code does."""
+def _identity(function: Any) -> tuple[str, str | None]:
+    """A function's `name` and `code`, which are the same in every process."""
     while isinstance(function, functools.partial):
         function = function.func
     if not hasattr(function, "__name__"):  # an object that can be called
         function = type(function).__call__
+    function = inspect.unwrap(function)  # all that one decorator makes have the same code
     if isinstance(code := getattr(function, "__code__", None), CodeType):
-        return f"{function.__name__}, with code {_digest(code)}"
+        return f"{function.__name__}, with code {_digest(code)}", _digest(code)
     module = getattr(function, "__module__", None) or "builtins"
-    return f"{module.lstrip('_')}.{getattr(function, '__qualname__', function.__name__)}"
+    return f"{module.lstrip('_')}.{getattr(function, '__qualname__', function.__name__)}", None
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,7 +6,7 @@ A column is either the members' whole values, pickled, or one leaf of each for a
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,14 @@ from parallel_device.rules.rule import Computation, Rule
 
 @dataclass(frozen=True, slots=True)
 class AllReduce(Rule):
-    """`[functools.reduce(function, xs)] * n`. `op` is the operator's name."""
+    """`[functools.reduce(function, xs)] * n`."""
 
     name = "all_reduce"
-    op: str
+    op: str = field(compare=False)  # the operator's name
+    code: str  # what members must agree on
+
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in Rule.options(self).items() if name != "code"}
 
     def check(self, column: Sequence[Leaf], computation: Computation) -> None:
         agreement.same_shape(column, SAME_SHAPE)

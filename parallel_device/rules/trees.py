@@ -1,6 +1,7 @@
 """Trees of arrays and scalars: taking them apart, and naming their parts in messages."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -16,10 +17,10 @@ from parallel_device.rules.leaves import (
     SCALARS,
     DeviceLocal,
     Leaf,
-    NoArrayError,
     UnfitLeafError,
     as_leaf,
     describe,
+    is_object,
 )
 from parallel_device.rules.objects import Pickled
 
@@ -119,15 +120,11 @@ def _admitted(value: Any, objects: bool) -> tuple[Leaf, Callable[[Leaf], Any] | 
         value = value._here()
     if type(value) is Pickled:
         return value, Pickled.load
-    try:
-        leaf = as_leaf(value)
-    except NoArrayError:
-        if not objects:
-            raise
-    else:
-        library = None if leaf is value else foreign.library_of(value)
-        return leaf, None if library is None else library.wrap
-    return Pickled(value), Pickled.load
+    if objects and is_object(value):
+        return Pickled(value), Pickled.load
+    leaf = as_leaf(value)
+    library = None if leaf is value else foreign.library_of(value)
+    return leaf, None if library is None else library.wrap
 
 
 def restored(result: Any, restorers: Restorers | None) -> Any:
@@ -202,7 +199,9 @@ def describe_tree(structure: Structure, leaves: Sequence[Leaf]) -> str:
     """A tree's containers, with `*` for each leaf, or the type of a bare leaf."""
     if structure is None:
         return describe(leaves[0])
-    return str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
+    text = str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
+    text = text.removesuffix(f", namespace={NAMESPACE!r}")
+    return re.sub(r"CustomTreeNode\((\w+)(?:\[None\], )?", r"\1(", text)
 
 
 def asarray_hint(structure: Structure, leaves: Sequence[Leaf]) -> str:

@@ -73,7 +73,7 @@ def all_reduce(
                 f"out cannot take the result of op={operator.name!r}, which may be anything. "
                 "Pass no out, and copy the result."
             )
-        return own_operators.post(call, own_reductions.AllReduce(operator.name), operator, x)
+        return own_operators.post(call, x, operator, own_reductions.AllReduce)
     if weight is None and out is None:
         return call.post(rule, x)
     offer = call.offer(rule, x, out is not None)
@@ -285,11 +285,16 @@ def assert_replicated(
 
 
 def _post_reduction(
-    call: GroupCall, x: Any, op: Op, rule: type[Rule], own_rule: type[Rule], *options: int
+    call: GroupCall,
+    x: Any,
+    op: Op,
+    rule: type[Rule],
+    own_rule: type[own_reductions.AllReduce],
+    *options: int,
 ) -> Operation[Any]:
     operator = checked_operator(op)
     if operator.is_own:
-        return own_operators.post(call, rule_of(own_rule, operator.name, *options), operator, x)
+        return own_operators.post(call, x, operator, own_rule, *options)
     return call.post(rule_of(rule, operator.name, *options), x)
 
 

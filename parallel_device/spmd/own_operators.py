@@ -5,7 +5,7 @@ from typing import Any
 
 from parallel_device.rules.objects import pickled
 from parallel_device.rules.operators import Operator
-from parallel_device.rules.rule import Rule
+from parallel_device.rules.own_reductions import AllReduce
 from parallel_device.runtime.call import current_member
 from parallel_device.runtime.failures import outcomes
 from parallel_device.runtime.operation import Operation
@@ -15,8 +15,11 @@ from parallel_device.spmd.group_call import GroupCall
 _INSIDE = Restriction("an operator", any_device=True)
 
 
-def post(call: GroupCall, rule: Rule, operator: Operator, x: Any) -> Operation[Any]:
+def post(
+    call: GroupCall, x: Any, operator: Operator, kind: type[AllReduce], *options: int
+) -> Operation[Any]:
     """As `call.post`. Whichever member computes the total calls the operator."""
+    rule = kind(operator.name, operator.code or operator.name, *options)
     offer = call.offer(rule, pickled(x, "x") if operator.takes_objects else x)
     offer.function = partial(_apply, rule.name, operator)
     return call.meet(offer)

@@ -27,11 +27,11 @@ def test_bad_arguments_in_device_code(make_device):
     device = make_device(2)
     for fn, *phrases in [
         (lambda: pdev.all_reduce(X, "avg"), "op", "'avg'", "'mean'"),
-        (lambda: pdev.scan(X, np.add), "op", "add", "'sum'"),
+        (lambda: pdev.scan(X, None), "op", "None", "'sum'"),
         (lambda: pdev.all_reduce({"a": OBJECTS}), 'x["a"]', "object array"),
         (lambda: pdev.all_gather([X, MASKED]), "x[1]", "masked"),
         (lambda: pdev.send(OBJECTS, 0), "x", "object array"),
-        (lambda: pdev.broadcast({1, 2}), "x", "set"),
+        (lambda: pdev.scatter({1, 2}), "x", "set"),
         (lambda: pdev.all_reduce({"a": "text"}), 'x["a"]', "sum"),
         (lambda: pdev.all_gather(2**70), "x", "64 bits"),
         (lambda: pdev.broadcast(X, root=2), "root=2", "0 to 1"),

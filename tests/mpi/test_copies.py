@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import dataclasses
 import functools
 import importlib
 import io
@@ -11,6 +12,7 @@ import multiprocessing
 import random
 import sys
 import tempfile
+import threading
 
 import numpy as np
 import pytest
@@ -18,6 +20,11 @@ import pytest
 import parallel_device as pdev
 from parallel_device.mpi import MpiDevice
 from tests.mpi.ranks import script
+
+
+@dataclasses.dataclass
+class ImportableBatch:
+    images: np.ndarray
 
 
 @pytest.fixture(scope="module")
@@ -272,3 +279,18 @@ def test_containers_of_tensors_keep_their_kind_and_order(device):
         return list(tree), type(tree["z"]).__name__, list(tree["a"]), tree["a"]["b"][0].item()
 
     assert device.collect(look, tree) == [(["z", "a"], "Pair", ["y", "b"], r) for r in range(2)]
+
+
+def test_a_function_that_cannot_travel_to_a_sibling_is_named(device):
+    def step():
+        lock = threading.Lock()
+        return pdev.shift({"callback": lambda: lock})
+
+    with pytest.raises(pdev.InvalidArgumentError, match=r"x holds a function .*lock"):
+        device.execute(step)
+    assert device.collect(lambda: pdev.shift({"callback": lambda: 1})["callback"]()) == [1, 1]
+
+
+def test_a_class_that_only_the_host_has_registered_is_a_tree_in_the_workers(device):
+    batch = pdev.register_dataclass(ImportableBatch)(np.arange(2))
+    assert device.collect(lambda x: pdev.all_reduce(x).images, device.split(batch)) == [1, 1]

@@ -110,7 +110,7 @@ def test_a_killed_rank_ends_the_step_and_restart_recovers(tmp_path):
     with MpiDevice(2) as device:
         device.save(tmp_path / "saved", device.pack([-1, 3]))
         for step in (while_the_other_computes, while_it_waits, in_a_transfer):
-            old = device.variable(1), device.execute(np.ones, 5000)
+            old = device.variable(1), device.execute(np.ones, 5000), device.create(list)
             left = device.collect(footprint)
             assert device.is_alive()
             began = time.monotonic()
@@ -128,6 +128,10 @@ def test_a_killed_rank_ends_the_step_and_restart_recovers(tmp_path):
                 device.execute(np.sum, old[1])
             with pytest.raises(pdev.DataLossError):
                 device.unpack(old[1])
+            for use in (len, old[2]), (lambda handle=old[2]: len(handle.value),):
+                with pytest.raises(pdev.DataLossError, match=r"PerDevice.*create it again"):
+                    device.execute(*use)
+            assert device.collect(len, device.create(list)) == [0, 0]
             assert device.collect(pdev.all_reduce, device.load(tmp_path / "saved")) == [2, 2]
     assert not device.is_alive()
 

@@ -85,7 +85,7 @@ def test_the_sweeps_know_every_rule():
         )
         return {getattr(kind, "name", None)}.union(*below) - {None}
 
-    assert {rule.name for rule in RULES} == names(Rule)
+    assert {rule.name for rule in RULES} == names(Rule) - {"all_gather_object"}  # has no arrays
 
 
 @every_rule

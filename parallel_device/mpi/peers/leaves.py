@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy import ndarray  # quicker than `np.ndarray`, on the way of every leaf
 
+from device_thread.errors import InvalidArgumentError, brief
 from parallel_device.mpi.wire import packing
-from parallel_device.rules.leaves import SCALARS, Leaf
+from parallel_device.rules.leaves import SCALARS, Leaf, describe
 
 RIDES_BYTES = 64 << 10
 """What the members of a call may let ride between them, of each leaf."""
@@ -39,7 +40,7 @@ def encode(leaves: Sequence[Leaf], most: float) -> tuple[tuple[Form, ...], list[
         elif isinstance(leaf, np.generic) and leaf.dtype.num <= _LAST_NUMBER:
             form, value = (NUMBER, _spelled(leaf.dtype), ()), leaf.tobytes()
         else:
-            form, value = _PICKLED, packing.dumps(leaf)
+            form, value = _PICKLED, _dumps(leaf)
         forms.append(form)
         values.append(value)
     return tuple(forms), values
@@ -47,7 +48,7 @@ def encode(leaves: Sequence[Leaf], most: float) -> tuple[tuple[Form, ...], list[
 
 def encode_whole(leaves: Sequence[Leaf]) -> tuple[tuple[Form, ...], list[Any]]:
     """As `encode`, but every leaf rides, with its layout in memory."""
-    return (_PICKLED,) * len(leaves), list(map(packing.dumps, leaves))
+    return (_PICKLED,) * len(leaves), list(map(_dumps, leaves))
 
 
 def decode(forms: Sequence[Form], values: list[Any]) -> list[Leaf]:
@@ -60,6 +61,16 @@ def decode(forms: Sequence[Form], values: list[Any]) -> list[Leaf]:
         elif how == PICKLED:
             values[index] = pickle.loads(values[index])
     return values
+
+
+def _dumps(leaf: Leaf) -> bytes:
+    try:
+        return packing.dumps(leaf)
+    except (TypeError, pickle.PickleError) as error:
+        raise InvalidArgumentError(
+            f"x holds a {describe(leaf)} that cannot be copied to another process, because a "
+            f"function or class in it cannot be pickled: {brief(error)}. Pass plain data."
+        ) from None
 
 
 def _spelled(dtype: np.dtype[Any]) -> Any:
