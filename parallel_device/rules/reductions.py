@@ -19,6 +19,7 @@ from parallel_device.rules.operators import TABLE
 from parallel_device.rules.rule import Computation, Rule
 
 _FLOAT = np.dtype(float)
+_EXACT = {name: each.exact for name, each in TABLE.items() if each.exact}
 SAME_SHAPE = "Every device must pass the same shape. To join different lengths, use all_gather."
 
 
@@ -33,7 +34,7 @@ class Reduction(Rule):
         first = column[0]
         if type(first) in SCALARS:
             if type(first) is int:
-                return None if TABLE[self.op].exact else fold_for(self.op, _FLOAT)
+                return None if self.op in _EXACT else fold_for(self.op, _FLOAT)
             return fold_for(self.op, _FLOAT if type(first) is float else np.asarray(first).dtype)
         shape = first.shape
         for leaf in column:
@@ -50,7 +51,7 @@ class Reduction(Rule):
         if weights is not None:
             values, weights = weighted(column, weights)
         if fold is None or (type(first) is float and self.op == "sum"):  # it adds as NumPy does
-            total = functools.reduce(_exact(self.op), column)
+            total = functools.reduce(_EXACT[self.op], column)
         elif type(first) in SCALARS:
             total = fold.whole(_numbers(values), weights).item()
         elif type(first) is not ndarray:  # a stand-in
@@ -136,7 +137,7 @@ class Scan(Reduction):
         self, column: Sequence[Leaf], fold: Fold | None, computation: Computation
     ) -> Sequence[Leaf]:
         if fold is None:
-            return list(itertools.accumulate(column, _exact(self.op)))
+            return list(itertools.accumulate(column, _EXACT[self.op]))
         if type(column[0]) in SCALARS:
             return [prefix.item() for prefix in fold.prefixes(_numbers(column))]
         if type(column[0]) is not ndarray:
@@ -164,10 +165,6 @@ def _into_buffers(column: Sequence[Array], fold: Fold, computation: Computation)
         for out in targets:
             arrays.fill(out, total, computation.jobs)
     return [total if out is None else out for out in outs]
-
-
-def _exact(op: str) -> Any:
-    return TABLE[op].exact
 
 
 def _numbers(column: Sequence[Leaf]) -> Sequence[Array]:
