@@ -7,7 +7,7 @@ from pathlib import Path
 
 from device_thread import InvalidArgumentError, checks
 from parallel_device.cli.failures import UsageError
-from parallel_device.rules.topology import available_cores
+from parallel_device.rules.cores import available_cores
 from parallel_device.simulation import Cluster
 from parallel_device.simulation.cluster import measuring, nccl_log
 from parallel_device.simulation.cluster.units import show_bytes, show_seconds

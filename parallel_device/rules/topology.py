@@ -1,7 +1,6 @@
 """Which devices there are, what they are called, and how messages list them."""
 
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
+from parallel_device.rules.cores import available_cores
 from parallel_device.rules.mesh import Mesh
 
 Devices: TypeAlias = int | Sequence[str] | Mapping[str, int] | None
@@ -108,13 +108,6 @@ class Topology:
         name = self.parsed[before]
         repeated = self.labels[before].endswith(")") or self.labels[rank].endswith(")")
         return not repeated and self.parsed[rank] == name._replace(number=name.number + 1)
-
-
-def available_cores() -> int:
-    """The cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _read(devices: Any) -> tuple[dict[str, int], list[DeviceName]]:

@@ -10,7 +10,7 @@ import numpy as np
 from harness import print_table
 from peers.options import add_options
 
-from parallel_device.rules.topology import available_cores
+from parallel_device.rules.cores import available_cores
 
 SUITES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*"))
 

@@ -10,7 +10,7 @@ from harness import race, versus
 from serving import RELEASE, served, served_release
 from workloads import TIMES
 
-from parallel_device.rules.topology import available_cores
+from parallel_device.rules.cores import available_cores
 
 
 def rows():

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 import parallel_device as pdev
 from parallel_device.mpi import MpiDevice
-from parallel_device.rules.topology import available_cores
+from parallel_device.rules.cores import available_cores
 
 # Each of these returns the work for one core, and the same work for `device`.
 

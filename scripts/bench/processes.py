@@ -13,7 +13,7 @@ from pathlib import Path
 
 from environments import python_for
 
-from parallel_device.rules.topology import available_cores
+from parallel_device.rules.cores import available_cores
 
 ENVIRONMENTS = {"tensorflow": "tensorflow", "jax": "jax", "gloo": "torch"}
 SETTINGS = {

@@ -1,7 +1,8 @@
 import pytest
 
 from parallel_device import InvalidArgumentError
-from parallel_device.rules.topology import Topology, available_cores
+from parallel_device.rules.cores import available_cores
+from parallel_device.rules.topology import Topology
 
 
 def test_the_default_is_one_device_a_core():

@@ -1,13 +1,14 @@
 """How data gets from one device to another, once the calls have matched."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from parallel_device.rules.arrays import Jobs
+from parallel_device.rules.cores import available_cores
 from parallel_device.rules.mesh import Group
 from parallel_device.rules.performing import perform
 from parallel_device.rules.rule import Offer
-from parallel_device.rules.topology import available_cores
 from parallel_device.runtime.matching.messages import Message
 from parallel_device.runtime.operation import Operation
 
@@ -18,13 +19,16 @@ class Transport:
     One that takes time answers False to a delivery, and completes the operations itself later.
     """
 
-    workers = available_cores()
-    """How many members may work on one large collective at once."""
     is_eager = False
     """Whether a started collective is computed as soon as it matches, and not by a waiter."""
     buffer_bytes = 64 << 20
     buffer_messages = 10_000
     """What one sender may have unread before a `send` has to wait."""
+
+    @cached_property
+    def workers(self) -> int:
+        """How many members may work on one large collective at once."""
+        return available_cores()
 
     def apply(self, group: Group, offers: Sequence[Offer]) -> Jobs:
         """Check a collective and set its results, which are whole once the jobs have run."""

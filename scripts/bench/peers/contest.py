@@ -13,7 +13,7 @@ from typing import NamedTuple
 from harness import race, seconds
 from processes import Job
 
-from parallel_device.rules.topology import available_cores
+from parallel_device.rules.cores import available_cores
 
 SAMPLE = 0.04  # the seconds that one contender is timed for in one round
 TRIALS = 3

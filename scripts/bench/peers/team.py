@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from parallel_device.rules.topology import available_cores
+from parallel_device.rules.cores import available_cores
 
 
 class Team:
