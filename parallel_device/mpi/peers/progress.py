@@ -17,6 +17,7 @@ from device_thread.errors import Cancelled
 from device_thread.gate import Gate
 from parallel_device.mpi.peers.network import Network
 from parallel_device.mpi.wire.threads import spawn
+from parallel_device.rules.cores import allowed_cores, cpu_quota
 from parallel_device.rules.mesh import Mesh
 from parallel_device.runtime.clock import Clock, Wait
 from parallel_device.runtime.operation import Operation
@@ -152,9 +153,7 @@ class Progress(Clock):
 
 def _is_crowded(mpi: Any) -> bool:
     """Whether this machine has more ranks than they have cores between them."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    mine = os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
     machine = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
-    cores = machine.allgather(mine)
+    cores = machine.allgather(allowed_cores())
     machine.Free()
-    return len(cores) > len(set().union(*cores))
+    return len(cores) > min(len(set().union(*cores)), cpu_quota() or len(cores))
