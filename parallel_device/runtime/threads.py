@@ -2,8 +2,9 @@
 
 import contextlib
 import math
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
@@ -31,18 +32,21 @@ class ThreadBackend(Backend):
     ) -> None:
         self._names = topology.names
         self._initializer = initializer
+        self._blas_threads = blas_threads
+        self._setters: dict[str, blas.Setter] = {}  # of the limits that all its threads have set
+        self._modules = 0  # how many there were when it last looked for new libraries
         self._threads: dict[int, DeviceThread] = {}  # by rank; an abandoned thread leaves a gap
         self._initialized: set[DeviceThread] = set()  # each adds itself, atomically
         try:
             if blas_threads is not None:
                 blas.limit.request(self, blas_threads)
-            self._fill_gaps()
+            self._prepare_threads()
         except BaseException:
             self.close()
             raise
 
     def launch(self, step: Step) -> None:
-        self._fill_gaps()
+        self._prepare_threads()
         threads = [self._threads[member.rank] for member in step.members]
         post_each(threads, list(map(self._job, threads, step.members)))
 
@@ -84,14 +88,26 @@ class ThreadBackend(Backend):
             return member.run
         return partial(member.run, partial(self._initialize, thread))
 
-    def _fill_gaps(self) -> None:
+    def _prepare_threads(self) -> None:
+        """See that each device has a thread, on which the loaded libraries are limited."""
+        if self._blas_threads is not None and self._modules != len(sys.modules):
+            modules, setters = len(sys.modules), blas.limit.follow_imports()
+            # Only the new ones, since device code may have changed the others on purpose.
+            new = [setter for name, setter in setters.items() if name not in self._setters]
+            for thread in self._threads.values():
+                self._limit(thread, new)
+            self._modules, self._setters = modules, setters
         if len(self._threads) == len(self._names):
             return
         for rank, name in enumerate(self._names):
             if rank not in self._threads:
                 thread = DeviceThread(name)
-                thread.post(blas.limit.apply_to_this_thread)
+                self._limit(thread, self._setters.values())
                 self._threads[rank] = thread
+
+    def _limit(self, thread: DeviceThread, setters: Collection[blas.Setter]) -> None:
+        if setters and self._blas_threads is not None:
+            thread.post(partial(blas.limit_this_thread, setters, self._blas_threads))
 
     def _retire_abandoned(self, step: Step) -> None:
         for member in step.members:
@@ -102,7 +118,7 @@ class ThreadBackend(Backend):
                 thread.close(timeout=0)
         # Failing to replace one must not mask the step's error. The next launch tries again.
         with contextlib.suppress(UnavailableError):
-            self._fill_gaps()
+            self._prepare_threads()
 
     def _initialize(self, thread: DeviceThread) -> None:
         if self._initializer is not None:

@@ -27,7 +27,7 @@ class SimulatedBackend(ThreadBackend):
         self._watchdog = watchdog
 
     def launch(self, step: Step) -> None:
-        self._fill_gaps()
+        self._prepare_threads()
         clock = self._make_clock(step)
         for seat in clock.turns.seats:
             thread = self._threads[seat.rank]

@@ -46,8 +46,8 @@ class StressDevice(Simulator):
         self._seen = seen
         devices = seen.trial.devices
         layout = devices if isinstance(devices, int) else dict(devices)
-        # The exploration holds the BLAS limit and watches the real time, for all its runs.
-        super().__init__(layout, seed=seen.trial.seed, blas_threads=None, watchdog=None)
+        # The exploration watches the real time, for all its runs.
+        super().__init__(layout, seed=seen.trial.seed, watchdog=None)
 
     def _open_backend(
         self, blas_threads: int | None, initializer: Callable[[], object] | None

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +11,8 @@ import parallel_device as pdev
 
 
 def blas():
-    return ThreadpoolController().select(user_api="blas")
+    """Those with one limit for the process. tests/libraries/ has those with one for each thread."""
+    return ThreadpoolController().select(threading_layer="pthreads")
 
 
 def limits():
@@ -19,7 +22,7 @@ def limits():
 @pytest.fixture(autouse=True)
 def three_blas_threads():
     if not blas().lib_controllers:
-        pytest.skip("this BLAS cannot be controlled")
+        pytest.skip("this BLAS has no limit for the process")
     original = [(library, library.num_threads) for library in blas().lib_controllers]
 
     def apply(pairs):
@@ -65,6 +68,17 @@ def test_a_device_that_fails_to_open_restores_the_limit():
     with pytest.raises(ZeroDivisionError):
         pdev.ParallelDevice(2, initializer=lambda: 1 / 0)
     assert limits() == {3}
+
+
+def test_a_blas_that_threadpoolctl_cannot_see_gives_no_warning():
+    program = """
+import threadpoolctl
+threadpoolctl._ALL_CONTROLLERS.clear()  # it knows NumPy's BLAS no more than it knows Accelerate
+import parallel_device as pdev
+assert not threadpoolctl.threadpool_info()
+pdev.ParallelDevice(2).close()
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", program], check=True)
 
 
 def test_concurrent_products_equal_the_serial_one():

@@ -72,9 +72,11 @@ class Worker:
     ) -> None:
         store.core.topology = topology
         self._config = StepConfig(topology, seed, math.inf)
+        self._blas_threads = blas_threads
         if blas_threads is not None:
+            blas.limit_later_imports(blas_threads)
             blas.limit.request(self, blas_threads)
-            self._device.post(blas.limit.apply_to_this_thread)
+        self._limit_device_thread()
         if keep_alive < math.inf:
             _give_up_on_silence(self._channel.socket, keep_alive)
             spawn(self._show_signs_of_life, keep_alive / 4)
@@ -126,7 +128,12 @@ class Worker:
         # Always, since the host counts on a new thread, which it will have initialised.
         self._device.close(timeout=0)
         self._device = DeviceThread(self._device.name)
-        self._device.post(blas.limit.apply_to_this_thread)
+        self._limit_device_thread()
+
+    def _limit_device_thread(self) -> None:
+        if self._blas_threads is not None:
+            setters = blas.limit.follow_imports().values()
+            self._device.post(partial(blas.limit_this_thread, setters, self._blas_threads))
 
     def _take_over(self, host: Surroundings) -> None:
         if host.folder is not None:
