@@ -6,7 +6,7 @@ import operator
 import reprlib
 from typing import Any
 
-from device_thread.errors import InvalidArgumentError
+from device_thread.errors import InvalidArgumentError, printable
 
 _LARGEST = 1 << 1023  # `float` of a larger int may overflow
 _MOST_SHOWN = 240  # characters
@@ -18,7 +18,7 @@ _SHORT.maxlist = _SHORT.maxtuple = _SHORT.maxdict = 8
 def shown(value: object) -> str:
     """`repr(value)` for a message: short, and safe even if `repr` raises."""
     try:
-        text = _SHORT.repr(value)
+        text = printable(_SHORT.repr(value))
     except ValueError:  # Python refuses to print an int of thousands of digits
         return f"<{type(value).__name__}, too long to show>"
     return text if len(text) <= _MOST_SHOWN else text[:_MOST_SHOWN] + "..."

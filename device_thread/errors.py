@@ -1,10 +1,25 @@
 """The error classes, and the choice of the one error that explains a failure."""
 
 import concurrent.futures
+import re
 import sys
 import traceback
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import ClassVar
+
+# All but tabs and line ends. Then the marks that reorder a line, and file names' undecodable bytes.
+_CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for the characters that would steer a terminal."""
+    return re.sub(_CONTROLS, lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """`printable`, for a name or the cell of a table, in which tabs and line ends would too."""
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
 class StatusCode(IntEnum):
@@ -24,6 +39,9 @@ class ParallelDeviceError(Exception):
     """The base of every error that the library raises. `code` is its canonical status code."""
 
     code: ClassVar[StatusCode] = StatusCode.UNKNOWN
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # messages quote users' text
 
 
 class InvalidArgumentError(ParallelDeviceError, ValueError):
@@ -122,11 +140,23 @@ def cancelled_error(what: str, reason: object) -> CancelledError:
     return CancelledError(f"{what} was cancelled: {reason}")
 
 
+def chain(error: BaseException) -> Iterator[BaseException]:
+    """An error, and all that it was raised from or holds."""
+    seen, left = set(), [error]
+    while left:
+        each = left.pop()
+        if id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            left += (link for link in (each.__cause__, each.__context__) if link is not None)
+            left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+
+
 def print_unraisable(error: BaseException, where: str) -> None:
     """Show an error that has no caller to be raised in, as Python does for `__del__`."""
     if sys.stderr is not None:
-        print(f"Exception {where}:", file=sys.stderr)
-        traceback.print_exception(error)
+        print(f"Exception {one_line(where)}:", file=sys.stderr)
+        print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def brief(error: BaseException) -> str:
@@ -135,4 +165,4 @@ def brief(error: BaseException) -> str:
     if type(text) is not str or not text.strip():
         return type(error).__name__
     line = text.strip().splitlines()[0]
-    return f"{type(error).__name__}: {line if len(line) <= 60 else line[:57] + '...'}"
+    return printable(f"{type(error).__name__}: {line if len(line) <= 60 else line[:57] + '...'}")

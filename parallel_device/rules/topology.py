@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from device_thread import checks
-from device_thread.errors import InvalidArgumentError
+from device_thread.errors import InvalidArgumentError, one_line
 from parallel_device.rules.cores import available_cores
 from parallel_device.rules.mesh import Mesh
 
@@ -86,7 +86,7 @@ class Topology:
         """Indented columns from (rank, cells). Devices that agree share a line."""
         alike: dict[tuple[str, ...], list[int]] = {}
         for rank, cells in rows:
-            alike.setdefault(cells, []).append(rank)
+            alike.setdefault(tuple(map(one_line, cells)), []).append(rank)
         # Where not all lines fit, the odd ones out are the ones worth seeing.
         by_rarity = sorted(alike, key=lambda cells: len(alike[cells]))
         hidden = set(by_rarity[_MAX_ROWS - 1 : -1])

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from device_thread.errors import DeadlockError, MismatchError, brief
-from parallel_device.runtime.failures import outcomes, stacks
+from device_thread.errors import DeadlockError, MismatchError, brief, chain
+from parallel_device.runtime.failures import outcomes
 from parallel_device.simulation.faults import InjectedFault
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Shape
@@ -124,7 +124,7 @@ class Checker:
     def _recovery(self, run: Run, plain: Run) -> Failure | None:
         assert run.trial.injection is not None
         if run.error is not None:
-            if any(isinstance(each, InjectedFault) for each in stacks.chain(run.error)):
+            if any(isinstance(each, InjectedFault) for each in chain(run.error)):
                 return None
             outcome = f"raised {brief(run.error)}"
         elif plain.trial not in self._unrepeatable and (found := self._difference(plain, run)):

@@ -14,10 +14,10 @@ from device_thread.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
     MismatchError,
+    chain,
 )
 from parallel_device import ParallelDevice, all_reduce
 from parallel_device.runtime.backend import Backend
-from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.observer import Observer
 from parallel_device.runtime.step import Step, this_thread
@@ -45,7 +45,7 @@ class Disturbance(Observer):
         """Whether `error` is the injected one, or came of it."""
         # Steps that wait behind one that timed out are cancelled.
         kinds = (self.injected, CancelledError) if self.injected else ()
-        return any(isinstance(each, kinds) for each in stacks.chain(error))
+        return any(isinstance(each, kinds) for each in chain(error))
 
     def on_checkpoint(self, call: CallRecord, leaves: list[Any] | None) -> None:
         self._disturb()

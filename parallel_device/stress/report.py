@@ -5,6 +5,7 @@ import linecache
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from device_thread.errors import printable
 from parallel_device.runtime.failures import outcomes as notes
 from parallel_device.runtime.failures import stacks
 from parallel_device.stress.controller import Switch
@@ -49,7 +50,7 @@ class Failure:
 
     def __str__(self) -> str:
         headline = f"{self.kind} on {counted(self.devices, 'device')}"
-        return f"{headline}\n{stacks.error_text(self.error)}\n{self.recipe}"
+        return f"{headline}\n{stacks.error_text(self.error)}\n{printable(self.recipe)}"
 
     @property
     def recipe(self) -> str:
@@ -98,7 +99,7 @@ class Report:
         """Raise the first failure's error, with its replay command in a note."""
         __tracebackhide__ = True
         for failure in self.failures[:1]:
-            note = f"Found by a stress run, as {failure.kind}. {failure.recipe}"
+            note = printable(f"Found by a stress run, as {failure.kind}. {failure.recipe}")
             if note not in getattr(failure.error, "__notes__", ()):
                 notes.add_note(failure.error, note)
             raise failure.error

@@ -14,6 +14,7 @@ from device_thread.errors import (
     Precedence,
     brief,
     cancelled_error,
+    printable,
 )
 from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.failures.records import MemberRecord, StepRecord
@@ -94,8 +95,8 @@ def attach(error: BaseException, step: StepRecord) -> None:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """`error.add_note(note)`, even if its class is frozen."""
-    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+    """`error.add_note(note)`, fit for a terminal, and even if its class is frozen."""
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), printable(note)]
 
 
 def _state(member: MemberRecord) -> State:

@@ -18,6 +18,8 @@ from typing import TypeAlias, TypeVar, cast
 import numpy as np
 
 import device_thread.thread
+from device_thread.errors import one_line, printable
+from parallel_device.runtime.failures import notebook
 
 T = TypeVar("T")
 Site: TypeAlias = tuple[CodeType, int]
@@ -116,11 +118,12 @@ def trimmed(error: BaseException) -> BaseException:
 
 
 def show(site: Site | None) -> str:
-    """`train.py:31 in step`."""
+    """`train.py:31 in step`, or `Cell In[3]:2 in step`."""
     if site is None:
         return ""
     code, line = site
-    return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"
+    file = notebook.cell_name(code.co_filename) or os.path.basename(code.co_filename)
+    return one_line(f"{file}:{line} in {code.co_name}")
 
 
 def innermost() -> dict[int, FrameType]:
@@ -142,32 +145,22 @@ def error_text(error: BaseException, *, internals: bool = False) -> str:
     for each in () if internals else reports:
         each.stack = users_frames(each.stack)
         reports += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
-    return "".join(reports[0].format()).removesuffix("\n")
+    return printable("".join(reports[0].format()).removesuffix("\n"))
 
 
 def users_frames(stack: StackSummary) -> StackSummary:
     """`stack` without our frames, nor those of the standard library that we call users through."""
-    return StackSummary.from_list(
-        [
-            frame
-            for frame in stack
-            if not is_ours(frame.filename)
-            and not frame.filename.startswith("<frozen importlib")
-            and frame.filename not in (importlib.__file__, contextlib.__file__)
-        ]
-    )
-
-
-def chain(error: BaseException) -> Iterator[BaseException]:
-    """An error, and all that it was raised from or holds."""
-    seen, left = set(), [error]
-    while left:
-        each = left.pop()
-        if id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            left += (link for link in (each.__cause__, each.__context__) if link is not None)
-            left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    kept = [
+        frame
+        for frame in stack
+        if not is_ours(frame.filename)
+        and not frame.filename.startswith("<frozen importlib")
+        and frame.filename not in (importlib.__file__, contextlib.__file__)
+    ]
+    for frame in kept:
+        if (cell := notebook.cell_name(frame.filename)) and frame.line:  # which is read only once
+            frame.filename = cell
+    return StackSummary.from_list(kept)
 
 
 def _of_worker(frame: FrameType | None) -> Stack:
@@ -179,7 +172,7 @@ def _of_worker(frame: FrameType | None) -> Stack:
 
 def _show_stack(stack: Stack) -> str:
     rows = [(code.co_filename, line, code.co_name, None) for code, line in stack[-_MAX_FRAMES:]]
-    return "".join(StackSummary.from_list(rows).format()).rstrip()
+    return printable("".join(users_frames(StackSummary.from_list(rows)).format()).rstrip())
 
 
 def _few(names: list[str]) -> str:
@@ -201,3 +194,6 @@ def _without_collection(read: Callable[[], T]) -> T:
     except BaseException:
         gc.enable()
         raise
+
+
+notebook.hide_frames(is_ours)
