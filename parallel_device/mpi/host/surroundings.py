@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_device.mpi.wire import logs
 from parallel_device.mpi.wire.requests import Surroundings
-from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.failures import notebook, stacks
 
 
 class Survey:
@@ -23,8 +23,10 @@ class Survey:
     def take(self) -> Surroundings:
         """How things are now."""
         self._look_for_reloads()
-        folder = _working_directory()
-        return Surroundings(sys.path, folder, np.geterr(), logs.settings(), self._reloads.copy())
+        folder, cells = _working_directory(), notebook.cells.copy()
+        return Surroundings(
+            sys.path, folder, np.geterr(), logs.settings(), self._reloads.copy(), cells
+        )
 
     def _look_for_reloads(self) -> None:
         for name, spec in self._specs.items():

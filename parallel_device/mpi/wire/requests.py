@@ -30,6 +30,7 @@ class Surroundings(NamedTuple):
     errstate: Any
     logging: LogSettings
     reloads: dict[str, int]  # by module, how often it has been reloaded since the job began
+    cells: dict[str, int]  # of a notebook, which errors name
 
 
 class Shipment(NamedTuple):

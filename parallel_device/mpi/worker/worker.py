@@ -25,6 +25,7 @@ from parallel_device.mpi.worker.execution import Execution
 from parallel_device.mpi.worker.watch import Watch
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime import blas
+from parallel_device.runtime.failures import notebook
 from parallel_device.runtime.state import Assignments, Cell, Value
 from parallel_device.runtime.step import StepConfig
 
@@ -143,6 +144,7 @@ class Worker:
             sys.path[:0] = missing
             importlib.invalidate_caches()
         self._logs.follow(host.logging)
+        notebook.cells.update(host.cells)
         news, self._reloads = host.reloads.items() - self._reloads.items(), host.reloads
         self._outdated.update(name for name, _ in news if name in sys.modules)
 
