@@ -4,15 +4,19 @@ pytest loads it in every project that has the package installed, and importing a
 the package imports NumPy. So this file is installed at the top level, as `pytest_parallel_device`,
 and imports the package only inside functions. That is a copy even in an editable install:
 reinstall after changing it.
+
+Those projects may have an old pytest, so only a test that uses us may need more than pytest 6.
 """
 
-from collections.abc import Generator, Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
 
 import pytest
 
 _DEFAULT_DEVICES = 2  # not the number of cores, so that a test means the same on every machine
 
-_replayed = pytest.StashKey[bool]()
+_REPLAYED = "_parallel_device_replayed"  # an attribute of the config, as pytest 6 has no stash
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,12 +37,12 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+@pytest.hookimpl(hookwrapper=True)  # `wrapper` needs pluggy 1.1
+def pytest_cmdline_main(config: pytest.Config) -> Iterator[None]:
     """Keep a replay out of pytest-xdist's workers, where no debugger reaches."""
     if _token(config) is not None and hasattr(config.option, "numprocesses"):
         config.option.numprocesses = 0
-    return (yield)
+    yield
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -92,14 +96,14 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         pytest_runs.explore_test(pyfuncitem)
     else:
         pytest_runs.replay_test(pyfuncitem, token)
-        pyfuncitem.config.stash[_replayed] = True
+        setattr(pyfuncitem.config, _REPLAYED, True)
     return True
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     """A replay that was skipped, or that failed as expected, must not look like a fix."""
     config = session.config
-    is_unproven = _token(config) is not None and _replayed not in config.stash
+    is_unproven = _token(config) is not None and not hasattr(config, _REPLAYED)
     if is_unproven and session.exitstatus == pytest.ExitCode.OK and not config.option.collectonly:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
         session.shouldfail = "--pdev-replay: the test did not run to its end"

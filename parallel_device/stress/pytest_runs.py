@@ -1,16 +1,19 @@
 """A pytest test as a program for the stress runner. Only `pytest_hooks` imports this."""
 
+from __future__ import annotations
+
 import inspect
 import os
 import shlex
 import sys
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
 
-from device_thread.errors import InvalidArgumentError
+from device_thread.errors import InvalidArgumentError, printable
 from parallel_device.host.progress import progress_bar
 from parallel_device.runtime.failures.outcomes import add_note
 from parallel_device.stress import tokens
@@ -144,9 +147,13 @@ def _program(item: pytest.Function) -> Program:
         return item.obj(**{**arguments, _FIXTURE: device})
 
     # Tokens hold a checksum of the name, which must not depend on where pytest was started.
-    program.__name__ = _test_id(item, item.path.name)
+    program.__name__ = _test_id(item, _file(item).name)
     program.__module__ = item.module.__name__
     return program
+
+
+def _file(item: pytest.Function) -> Path:
+    return item.path if hasattr(item, "path") else Path(item.fspath)  # pytest 6
 
 
 def _test_id(item: pytest.Function, file: str) -> str:
@@ -158,7 +165,8 @@ def _test_id(item: pytest.Function, file: str) -> str:
 def _command(item: pytest.Function, token: str) -> str:
     config = item.config
     start = config.invocation_params.dir
-    file = item.path.relative_to(start) if item.path.is_relative_to(start) else item.path
+    file = _file(item)
+    file = file.relative_to(start) if file.is_relative_to(start) else file
     # `python -m pytest` also puts the current folder on the path, and imports may rest on that.
     argv = getattr(config, "workerinput", {}).get("mainargv", sys.argv)
     runner = "python -m pytest" if os.path.basename(argv[0]) == "__main__.py" else "pytest"
@@ -182,7 +190,7 @@ def _raise(failure: Failure, how: str) -> NoReturn:
     if not _is_skip(failure):
         note = f"{how} {failure.kind} on {counted(failure.devices, 'device')}. {failure.recipe}"
         if isinstance(error, pytest.fail.Exception) and not error.pytrace:
-            error.msg = f"{error.msg}\n{note}"  # pytest shows nothing else of it
+            error.msg = f"{error.msg}\n{printable(note)}"  # pytest shows nothing else of it
         else:
             add_note(error, note)
     raise error
