@@ -24,6 +24,7 @@ from device_thread.errors import (
     InvalidArgumentError,
     UnavailableError,
     cancelled_error,
+    one_line,
     print_unraisable,
 )
 from device_thread.gate import WOKEN_AT_ONCE, Gate
@@ -64,11 +65,13 @@ class DeviceThread:
         try:
             self._thread.start()
         except RuntimeError as error:
+            if not is_refused_start(error):
+                raise
             raise UnavailableError(
                 f"cannot start a thread for {name}: {error}. "
                 "Use fewer devices, or raise the limit on threads (ulimit -u)."
             ) from error
-        logger.debug("started thread {}", name)
+        logger.debug("started thread {}", one_line(name))
 
     @property
     def name(self) -> str:
@@ -160,6 +163,11 @@ class DeviceThread:
                 f"{call} was called on device thread {self._name!r} from that thread, which "
                 "would wait for itself. Call the function directly."
             )
+
+
+def is_refused_start(error: RuntimeError) -> bool:
+    """Whether `Thread.start` raised this itself, and not a signal handler that ran inside it."""
+    return str(error).startswith(("can't start new thread", "can't create new thread"))
 
 
 def post_each(threads: Sequence[DeviceThread], jobs: list[Job]) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from device_thread.thread import SHORT_GRACE
+from device_thread.thread import SHORT_GRACE, is_refused_start
 from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.step import Step
 from parallel_device.simulation.seats import Seat
@@ -93,7 +93,9 @@ def _sheltered(action: Callable[[], None]) -> None:
     thread = threading.Thread(target=action, name="simulator watchdog", daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # no thread is to be had
+    except RuntimeError as error:
+        if not is_refused_start(error):
+            raise
         action()
     else:
         thread.join()

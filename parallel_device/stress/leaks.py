@@ -33,8 +33,9 @@ class Leaks:
     def sample(self, runs: int) -> None:
         """Count threads and memory after so many runs. New threads get `join_seconds` to end."""
         deadline = time.monotonic() + self._join_seconds
-        for thread in set(threading.enumerate()) - self._known:
-            with contextlib.suppress(RuntimeError, AssertionError):  # Python did not start it
+        for thread in set(threading.enumerate()) - self._known - {threading.current_thread()}:
+            # One that Python did not start, or is still starting, cannot be joined.
+            if not isinstance(thread, threading._DummyThread) and thread.is_alive():
                 thread.join(max(deadline - time.monotonic(), 0))
         self._known = set(threading.enumerate())
         gc.collect()
