@@ -34,7 +34,7 @@ class Clock:
 
     def now(self, rank: int | None) -> float:
         """A device's time in seconds, or for `None` the latest time that any has reached."""
-        return time.monotonic()
+        return time.perf_counter()  # on Windows, `monotonic` may tick only every 16 ms
 
     def read(self, rank: int) -> float:
         """`now`, when device code itself asks."""

@@ -1,6 +1,7 @@
 """The limits of a recording."""
 
 import json
+import time
 
 import pytest
 
@@ -44,3 +45,10 @@ def test_events_still_nest_when_a_failure_cuts_measured_time_short(tmp_path):
     edges = [e["ts"] for e in (step, span, call)]
     edges += [round(e["ts"] + e["dur"], 3) for e in (call, span, step)]
     assert edges == sorted(edges)
+
+
+def test_a_trace_is_as_fine_as_perf_counter_where_monotonic_is_coarse(monkeypatch, tmp_path):
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    with pdev.ParallelDevice(1) as device, device.trace(tmp_path / "trace.json"):
+        device.execute(int)
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"][-1]["dur"] > 0
