@@ -3,7 +3,7 @@
 import argparse
 
 from parallel_device import InvalidArgumentError, ParallelDevice
-from parallel_device.cli import programs
+from parallel_device.cli import programs, values
 from parallel_device.cli.failures import UsageError
 from parallel_device.cli.programs import Program
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--hosts",
-        type=lambda text: [host.strip() for host in text.split(",")],
+        type=values.hosts,
         metavar="A,B",
         help="for mpi, the machines to run on (default: this one)",
     )
@@ -42,7 +42,6 @@ def _on_threads(options: argparse.Namespace) -> tuple[Program, ParallelDevice]:
     for name in "hosts", "launcher", "address":
         if getattr(options, name) is not None:
             raise UsageError(f"argument --{name}: it is for MPI. Add --backend mpi.")
-    # Loading comes first, so that the BLAS limit covers the libraries that it imports.
     program = programs.load(options.program, options.arguments)
     try:
         return program, ParallelDevice(options.devices)

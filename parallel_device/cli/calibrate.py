@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 from device_thread import InvalidArgumentError, checks
+from device_thread.errors import one_line
+from parallel_device.cli import values
 from parallel_device.cli.failures import UsageError
 from parallel_device.rules.cores import available_cores
 from parallel_device.simulation import Cluster
@@ -43,10 +45,11 @@ def perform(options: argparse.Namespace) -> None:
         raise UsageError(str(error)) from None
     except OSError as error:
         raise UsageError(f"{error.filename or options.output}: {error.strerror}") from None
-    print(f"Wrote {options.output}", *_summary(cluster, devices), sep="\n  ")
+    print(f"Wrote {one_line(options.output)}", *_summary(cluster, devices), sep="\n  ")
 
 
 def _count(text: str) -> int:
+    values.refuse_thousands(text)
     if text.strip().isdecimal() and len(text) < 10 and int(text) >= 2:
         return int(text)
     raise argparse.ArgumentTypeError(f"{checks.shown(text)} is not a count of 2 or more")

@@ -3,12 +3,14 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from loguru import logger
 
 import parallel_device
 from device_thread import gate
-from parallel_device.cli import calibrate, failures, run, simulate, stress
+from device_thread.errors import printable
+from parallel_device.cli import calibrate, failures, outputs, run, simulate, stress
 from parallel_device.cli.failures import Status, UsageError
 
 # Each has `add_arguments(parser)` and `perform(options)`, and its docstring is its help.
@@ -21,27 +23,36 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     The program takes over `sys.argv`, `sys.path` and the time limit of the whole process.
     """
-    options = _parse(list(sys.argv[1:] if argv is None else argv))
+    with outputs.ending_at_a_closed_pipe():
+        return _perform(_parse(list(sys.argv[1:] if argv is None else argv)))
+
+
+def _perform(options: argparse.Namespace) -> Status:
     if options.verbose:
         logger.enable("parallel_device")
         logger.enable("device_thread")
     try:
-        _SUBCOMMANDS[options.subcommand].perform(options)
+        outputs.refuse_overwriting(options)
+        with outputs.ending_at_a_closed_pipe():
+            _SUBCOMMANDS[options.subcommand].perform(options)
     except UsageError as error:
-        print(f"parallel-device: {error}", file=sys.stderr)
+        print(printable(f"parallel-device: {error}"), file=sys.stderr)
         return Status.USAGE
     except SystemExit:
-        raise  # the program has chosen its own status
+        raise  # the status has been chosen
     except BaseException as error:
         failures.show(error, internals=options.verbose)
         return Status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Status.FAILED
     return Status.OK
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="parallel-device", description="Run a NumPy program on several devices."
-    )
+    parser = _Parser(prog="parallel-device", description="Run a NumPy program on several devices.")
     version = f"%(prog)s {parallel_device.__version__}, with the {gate.KIND} gate"
     parser.add_argument("--version", action="version", version=version)
     choices = parser.add_subparsers(dest="subcommand", required=True)

@@ -14,6 +14,7 @@ class Status(IntEnum):
     FAILED = 1
     USAGE = 2
     INTERRUPTED = 130
+    CLOSED_PIPE = 141  # as for a command that SIGPIPE has ended
 
 
 class UsageError(Exception):

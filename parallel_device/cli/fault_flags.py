@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from device_thread import InvalidArgumentError, checks
+from parallel_device.cli import values
 from parallel_device.simulation.faults import Corrupt, Delay, Fail, Fault, Hang, Slow, SlowLink
 
 _KINDS: dict[str, tuple[type[Fault], str]] = {
@@ -22,6 +23,7 @@ EXAMPLES = ", ".join(f"{name}:{example}" for name, (_, example) in _KINDS.items(
 
 def fault(text: str) -> Fault:
     """One fault, as a `type=` function for argparse."""
+    values.refuse_thousands(text)
     name, _, settings = text.partition(":")
     name = name.strip().lower().replace("_", "-").replace("slowlink", "slow-link")
     if name not in _KINDS:

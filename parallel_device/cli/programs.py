@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias
@@ -26,17 +27,35 @@ def load(
     What the program's own top level raises is passed on, since that is no mistake of usage.
     `on_module` is called with the loaded module.
     """
-    source, colon, name = target.rpartition(":")
-    if not colon or os.path.isfile(target) or target.endswith(".py"):
-        source, name = target, "main"
+    source, name = _split(target)
     sys.argv = [source, *arguments]
-    is_module = all(part.isidentifier() for part in source.split("."))
-    if source.endswith(".py") or os.path.isfile(source) or not is_module:
-        module = _load_file(source)
-    else:
-        module = _load_module(source)
+    module = _load_module(source) if _is_module(source) else _load_file(source)
     on_module(module)
     return _function(module, source, name)
+
+
+def file_of(target: str) -> str:
+    """The file that `load` would read, found without running any code."""
+    source, _ = _split(target)
+    if not _is_module(source):
+        return source
+    folders, file = [os.getcwd(), *sys.path], None
+    for part in source.split("."):
+        if (spec := PathFinder.find_spec(part, folders)) is None:
+            return source
+        folders, file = list(spec.submodule_search_locations or ()), spec.origin
+    return file or source
+
+
+def _split(target: str) -> tuple[str, str]:
+    source, colon, name = target.rpartition(":")
+    is_whole = not colon or os.path.isfile(target) or target.endswith(".py")
+    return (target, "main") if is_whole else (source, name)
+
+
+def _is_module(source: str) -> bool:
+    is_file = source.endswith(".py") or os.path.isfile(source)
+    return not is_file and all(part.isidentifier() for part in source.split("."))
 
 
 def _load_file(source: str) -> ModuleType:

@@ -13,7 +13,7 @@ from typing import Any
 from loguru import logger
 
 from device_thread.errors import InvalidArgumentError, brief
-from parallel_device.cli import failures, fault_flags, programs, scaling, values
+from parallel_device.cli import failures, fault_flags, outputs, programs, scaling, values
 from parallel_device.cli.failures import Status, UsageError
 from parallel_device.rules.topology import Devices, Topology
 from parallel_device.runtime.tracing import files
@@ -75,7 +75,7 @@ def perform(options: argparse.Namespace) -> None:
     with _blaming("--trace"):
         trace = None if options.trace is None else files.writable(options.trace)
 
-    with values.json_output() if options.json else contextlib.nullcontext() as json_output:
+    with outputs.json_output() if options.json else contextlib.nullcontext() as json_output:
         # This process is fresh too, until it has loaded the program. So it takes the last run.
         simulate = partial(_simulate, options, cluster)
         *earlier, last = options.devices
@@ -83,6 +83,8 @@ def perform(options: argparse.Namespace) -> None:
         runs.append(simulate(last, trace))
 
         rows, notes = scaling.compare(runs), list(_notes(options, runs))
+        if earlier and trace and files.is_page(trace):
+            scaling.add_chart(trace, rows)
         if json_output:
             print(json.dumps(_document(rows, notes)), file=json_output)
         else:
@@ -90,8 +92,6 @@ def perform(options: argparse.Namespace) -> None:
                 print(f"== Scaling ==\n{scaling.table(rows)}")
             if notes:
                 print("", *notes, sep="\n")
-    if earlier and trace and files.is_page(trace):
-        scaling.add_chart(trace, rows)
     if any(run.error for run in runs):
         raise SystemExit(Status.FAILED)
 
@@ -110,7 +110,6 @@ def _simulate(
     if options.verbose:  # again, since this may be a new process
         logger.enable("parallel_device")
         logger.enable("device_thread")
-    # Loading comes first, so that the BLAS limit covers the libraries that it imports.
     program = programs.load(options.program, options.arguments)
     device = Simulator(
         devices,
@@ -125,7 +124,8 @@ def _simulate(
         with contextlib.ExitStack() as tracing, device:  # the device closes first, as in `run`
             if trace:
                 tracing.enter_context(device.trace(trace))
-            program(device)
+            with outputs.ending_at_a_closed_pipe():
+                program(device)
     except SystemExit as exit:
         if exit.code not in (None, 0):
             raise
@@ -160,7 +160,8 @@ def _in_new_process(simulate: Callable[[], scaling.Run]) -> scaling.Run:
 def _send_run(simulate: Callable[[], scaling.Run], parent: Connection) -> None:
     result: scaling.Run | BaseException
     try:
-        result = simulate()
+        with outputs.ending_at_a_closed_pipe():
+            result = simulate()
     except (UsageError, SystemExit, KeyboardInterrupt) as error:
         result = error
     except BaseException as error:  # shown here, since neither it nor its frames may pickle

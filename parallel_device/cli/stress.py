@@ -14,15 +14,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from device_thread.errors import FailedPreconditionError, InvalidArgumentError
-from parallel_device.cli import programs, values
+from device_thread.errors import FailedPreconditionError, InvalidArgumentError, printable
+from parallel_device.cli import outputs, programs, values
 from parallel_device.cli.failures import Status, UsageError
 from parallel_device.runtime.failures import stacks
 from parallel_device.stress import Report, findings, jobs, tokens
 from parallel_device.stress.exploration import Exploration, Settings, reproduce
 from parallel_device.stress.soak import Soak
 
-_MAX_JOBS = 256
+_MAX_JOBS = 60 if sys.platform == "win32" else 256  # Windows waits on few pipes at once
 _EXIT_SECONDS = 2.0
 _SILENCE_SECONDS = 5.0  # beyond --max-seconds, so that a job that can report a hang does
 
@@ -63,22 +63,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def perform(options: argparse.Namespace) -> None:
     """Search or replay, and report."""
     began, junit = time.monotonic(), _junit_path(options.junit)
-    with values.json_output() if options.json else contextlib.nullcontext(sys.stdout) as output:
+    with outputs.json_output() if options.json else contextlib.nullcontext(sys.stdout) as output:
         report, interrupted = _search(options) if options.replay is None else _replay(options)
         report = replace(report, seconds=time.monotonic() - began)
+        status = Status.OK if report.ok else Status.FAILED
+        status = Status.INTERRUPTED if interrupted else status
+        if options.replay is not None:
+            threading.Thread(target=_ensure_exit, args=(status,), daemon=True).start()
         if isinstance(output, io.TextIOWrapper):
             output.reconfigure(errors="backslashreplace")
         show = findings.as_json if options.json else findings.as_text
-        print(show(report, interrupted), file=output, flush=True)
-    if junit:
         try:
-            junit.write_bytes(findings.as_junit(report, interrupted, options.program))
-        except OSError as error:
-            raise UsageError(f"argument --junit: cannot write {junit}: {error.strerror}") from None
-    status = Status.OK if report.ok else Status.FAILED
-    status = Status.INTERRUPTED if interrupted else status
-    if options.replay is not None:
-        threading.Thread(target=_ensure_exit, args=(status,), daemon=True).start()
+            print(printable(show(report, interrupted)), file=output, flush=True)
+        finally:  # the file is wanted even if nobody reads the output
+            if junit:
+                _write_junit(junit, findings.as_junit(report, interrupted, options.program))
     if status:
         raise SystemExit(status)
 
@@ -186,6 +185,13 @@ def _junit_path(text: str | None) -> Path | None:
     if os.path.isdir(path) or not os.path.isdir(path.parent):
         raise UsageError(f"argument --junit: {text} is not a file in a folder that exists")
     return path
+
+
+def _write_junit(path: Path, document: bytes) -> None:
+    try:
+        path.write_bytes(document)
+    except OSError as error:
+        raise UsageError(f"argument --junit: cannot write {path}: {error.strerror}") from None
 
 
 def _ensure_exit(status: Status) -> None:

@@ -1,12 +1,8 @@
 """The options that subcommands share. Readers of values are `type=` functions for argparse."""
 
-import contextlib
-import os
 import re
-import sys
 from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Iterator, Mapping
-from typing import TextIO
+from collections.abc import Mapping
 
 from device_thread import InvalidArgumentError, checks
 from parallel_device.rules.topology import Devices, Topology
@@ -20,6 +16,7 @@ _AXIS = re.compile(rf"(\w+)\s*=\s*({_COUNT.pattern})")
 
 def devices(text: str) -> Devices:
     """`4`, `dp=2,tp=2` or `CPU:0,CPU:1`, as `ParallelDevice` takes it."""
+    refuse_thousands(text)
     parsed = _read_devices(text)
     try:
         Topology(parsed)
@@ -32,6 +29,7 @@ def several_devices(text: str) -> list[Devices]:
     """What `devices` reads, or several counts such as `1,2,4`. Use it with `action="extend"`."""
     parts = text.split(",")
     if all(_COUNT.fullmatch(part.strip()) for part in parts):
+        refuse_thousands(text, is_list=True)
         return [devices(part) for part in parts]
     return [devices(text)]
 
@@ -41,6 +39,12 @@ def show_devices(devices: Devices) -> str:
     if isinstance(devices, Mapping):
         return ",".join(f"{axis}={size}" for axis, size in devices.items())
     return ",".join(devices) if isinstance(devices, list) else str(devices)
+
+
+def hosts(text: str) -> list[str]:
+    """`a,b:4`, as `MpiDevice` takes it."""
+    refuse_thousands(text)
+    return [host.strip() for host in text.split(",")]
 
 
 def seed(text: str) -> int:
@@ -55,6 +59,7 @@ def count(text: str) -> int:
 
 def seconds(text: str) -> float:
     """A positive length of time."""
+    refuse_thousands(text)
     try:
         if 0 < float(text) <= _MAX_SECONDS:
             return float(text)
@@ -66,25 +71,24 @@ def seconds(text: str) -> float:
 
 
 def add_json(parser: ArgumentParser) -> None:
-    """Declare `--json`, which goes with `json_output`."""
+    """Declare `--json`, which goes with `outputs.json_output`."""
     parser.add_argument(
         "--json", action="store_true", help="print JSON, and send the program's output to stderr"
     )
 
 
-@contextlib.contextmanager
-def json_output() -> Iterator[TextIO]:
-    """The only way left to standard output. All else goes to stderr until the process ends.
-
-    It moves the descriptor for good, to catch compiled code, child processes and exit handlers.
-    """
-    sys.stdout.flush()
-    with open(os.dup(1), "w", encoding="utf-8") as output:
-        os.dup2(2, 1)
-        yield output
+def refuse_thousands(text: str, *, is_list: bool = False) -> None:
+    """Ask about a comma inside a number. In a list, only a leading 0 gives that away."""
+    comma = rf"(?<=[0-9]),(?={'0' if is_list else '[0-9]'}[0-9]{{2}}(,|\s*$))"
+    if (joined := re.sub(comma, "", text)) != text:
+        raise ArgumentTypeError(
+            f"by {checks.shown(text)}, do you mean {checks.shown(joined)}? Write a number without "
+            "commas" + (", and several without leading zeros." if is_list else ".")
+        )
 
 
 def _whole_number(text: str, least: int) -> int:
+    refuse_thousands(text)
     if (digits := _COUNT.fullmatch(text.strip())) and int(digits[0]) >= least:
         return int(digits[0])
     raise ArgumentTypeError(
