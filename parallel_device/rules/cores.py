@@ -22,7 +22,7 @@ def available_cores() -> int:
 def allowed_cores() -> Collection[int]:
     """The numbers of the cores on which this process may run."""
     if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
+        return set(os.sched_getaffinity(0))
     return range(os.cpu_count() or 1)
 
 
