@@ -4,11 +4,10 @@ import contextlib
 import traceback
 from collections import deque
 from dataclasses import dataclass, field
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import tblib
 
 from device_thread import checks
 from parallel_device.mpi.wire.packing import Packed, pack, unpack
@@ -59,6 +58,38 @@ def from_outline(rank: int, outlined: tuple[Any, ...]) -> CallRecord:
     return send
 
 
+class _Frame(NamedTuple):
+    """One entry of a traceback. A notebook needs `first_line` to find the function's source."""
+
+    file: str
+    name: str
+    qualified_name: str
+    first_line: int
+    line: int
+    module: dict[str, Any]  # its name and file
+
+    @classmethod
+    def of(cls, frame: FrameType, line: int | None) -> "_Frame":
+        code = frame.f_code
+        module = {
+            k: v for k in ("__name__", "__file__") if type(v := frame.f_globals.get(k)) is str
+        }
+        names = code.co_filename, code.co_name, code.co_qualname
+        return cls(*names, min(code.co_firstlineno, line or 0), line or 0, module)
+
+    def rebuild(self) -> TracebackType:
+        """Only running code makes a frame, so this runs a stand-in that raises on the same line."""
+        code = compile("\n" * (self.line - self.first_line) + "raise Exception", self.file, "exec")
+        code = code.replace(
+            co_name=self.name, co_qualname=self.qualified_name, co_firstlineno=self.first_line
+        )
+        try:
+            exec(code, dict(self.module), {})
+        except Exception as error:
+            return cast(TracebackType, cast(TracebackType, error.__traceback__).tb_next)
+        raise AssertionError("the stand-in did not raise")
+
+
 @dataclass
 class ErrorRecord:
     """An exception with its traceback and causes, whether or not it can be pickled."""
@@ -69,7 +100,7 @@ class ErrorRecord:
     text: str
     arguments: Packed | None
     attributes: dict[str, Packed | None]
-    frames: list[Any]  # flat, since a traceback may be deeper than recursion can go
+    frames: list[_Frame]  # flat, since a traceback may be deeper than recursion can go
     cause: "ErrorRecord | None"
     context: "ErrorRecord | None"
     suppress_context: bool
@@ -198,17 +229,14 @@ def _text(error: BaseException) -> str:
         return checks.shown(error)
 
 
-def _frames(head: TracebackType | None) -> list[Any]:
-    return [
-        tblib.Traceback(TracebackType(None, frame, frame.f_lasti, line or 0)).to_dict()
-        for frame, line in traceback.walk_tb(head)
-    ]
+def _frames(head: TracebackType | None) -> list[_Frame]:
+    return [_Frame.of(frame, line) for frame, line in traceback.walk_tb(head)]
 
 
-def _traceback(frames: list[Any]) -> TracebackType | None:
+def _traceback(frames: list[_Frame]) -> TracebackType | None:
     head = None
     for frame in reversed(frames):
-        entry = tblib.Traceback.from_dict(frame).as_traceback()
+        entry = frame.rebuild()
         entry.tb_next, head = head, entry
     return head
 
