@@ -69,6 +69,12 @@ def test_so_does_the_stack_of_a_stuck_device(make_device, release):
     check(next(note for note in caught.value.__notes__ if note.startswith("Stack of CPU:1")))
 
 
+def test_so_does_a_warning():
+    with pdev.ParallelDevice(1, placement="warn") as device, pytest.warns() as caught:
+        device.execute(len, {TEXT: np.ones(1)})
+    check(str(caught[0].message))
+
+
 def test_so_do_reports():
     def program(device):
         device.execute(named(lambda: pdev.all_reduce(1, label=TEXT)))

@@ -11,7 +11,7 @@ import numpy as np
 import optree
 
 from device_thread import checks
-from device_thread.errors import FailedPreconditionError, InvalidArgumentError
+from device_thread.errors import FailedPreconditionError, InvalidArgumentError, printable
 from parallel_device.host.core import Core
 from parallel_device.host.steps.futures import StepFuture
 from parallel_device.host.tensors import packing
@@ -136,7 +136,7 @@ class Arguments:
         names = self._names(key, structure) if plain else []
         for index in plain:
             warnings.warn(
-                f"{names[index]} is a plain array, {describe(leaves[index])}, "
+                f"{printable(names[index])} is a plain array, {describe(leaves[index])}, "
                 f"and is replicated on every device. {_PLACE_IT}",
                 stacklevel=stacks.warning_level(),
             )
