@@ -11,7 +11,7 @@ from parallel_device.mpi import MpiDevice
 from tests.simulation.test_simulator import bits
 
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
-ALIKE = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"survive"})
+ALIKE = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"survive", "train_torch"})
 MESH = {"dp": 2, "tp": 2}
 
 

@@ -26,7 +26,8 @@ from parallel_device.simulation import (
 )
 
 CLUSTER = Cluster(latency=1, bandwidth=100, flops=10, memory_bandwidth=5, algorithm="ring")
-EXAMPLES = sorted((Path(__file__).parents[2] / "scripts" / "examples").glob("*.py"))
+FOLDER = Path(__file__).parents[2] / "scripts" / "examples"
+EXAMPLES = sorted(set(FOLDER.glob("*.py")) - {FOLDER / "train_torch.py"})  # see tests/libraries
 
 
 def simulate(fn, devices=4, **options):
