@@ -1,12 +1,16 @@
 """What `save` writes, `load` gives back, on the same mesh or another."""
 
 import collections
+import dataclasses
 import json
 import os
+import pickle
 import threading
 
 import numpy as np
+import optree
 import pytest
+import scipy.sparse
 
 import parallel_device as pdev
 from parallel_device import Replicated, Split
@@ -149,7 +153,7 @@ def test_loaded_replicas_share_memory(make_device, tmp_path):
 
 def test_what_cannot_be_stored_is_refused_by_name(make_device, tmp_path):
     device, other = make_device(2), make_device(1)
-    text = np.array(["a"], np.dtypes.StringDType())
+    text = np.array(["a"], np.dtypes.StringDType(na_object=None))
     unfit = [{1}, np.array([None]), text, device.replicate(text), {np.int8(1): 0}]
     unfit += [other.device_ids, other.variable(1), device.replicate(Phantom(3))]
     for leaf in unfit:
@@ -219,3 +223,161 @@ def test_look_alikes_are_told_apart_wherever_they_differ(make_device, tmp_path):
     device.save(tmp_path, device.pack(parts))
     assert [x.tobytes() for x in device.load(tmp_path).components] == [x.tobytes() for x in parts]
     assert len(json.loads((tmp_path / "manifest.json").read_text())["arrays"]) == 2
+
+
+def test_text_and_bytes_keep_every_byte(make_device, tmp_path):
+    old, new = make_device(2), make_device(3)
+    words = np.array(["é\0", "\0\x01 longer"], np.dtypes.StringDType())
+    blobs = np.array([b"\x01\0", b""], object)
+    state = {
+        "split": old.split([words, blobs]),
+        "whole": [old.variable(b"\x01\0"), old.replicate("a\0")],
+        "host": [words, blobs, np.str_("a\0"), np.bytes_(b"a\0"), np.str_(""), "a\0", b"a\0"],
+    }
+    old.save(tmp_path, state, layout={"split": Split(0), "whole": Replicated(), "host": None})
+    found = new.load(tmp_path)
+    for tensor, array in zip(found["split"], [words, blobs], strict=True):
+        assert (tensor.dtype, lists(tensor)) == (array.dtype, [[array[0]], [array[1]], []])
+    assert list(map(lists, found["whole"])) == [[b"\x01\0"] * 3, ["a\0"] * 3]
+    assert repr(found["host"][:2]) == repr([words, blobs])
+    assert found["host"][2:] == ["a\0", b"a\0", "", "a\0", b"a\0"]
+
+
+def test_a_dataclass_is_saved_once_registered_and_comes_back_through_like(make_device, tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class State:
+        step: int
+        rows: object
+
+    device = make_device(2)
+    state = State(7, device.split(np.arange(3)))
+    with pytest.raises(pdev.InvalidArgumentError, match=r"state is .* @pdev.register_dataclass"):
+        device.save(tmp_path, state)
+    pdev.register_dataclass(State)
+    device.save(tmp_path, state)
+    assert device.load(tmp_path)[0] == 7
+    found = device.load(tmp_path, like=State(0, state.rows), strict=True)
+    assert (type(found), found.step, lists(found.rows)) == (State, 7, [[0, 1], [2]])
+
+
+def test_the_advice_for_what_cannot_be_stored_works(make_device, tmp_path):
+    class Model:
+        def state_dict(self):
+            return {"w": np.ones(2)}
+
+    class Own:
+        def __init__(self, x):
+            self.x = x
+
+    def registered(own):
+        flatten, unflatten = lambda own: ([own.x], None), lambda _, children: Own(*children)
+        optree.register_pytree_node(Own, flatten, unflatten, namespace="parallel_device")
+        return own
+
+    device = make_device(2)
+    sparse = scipy.sparse.csr_array(np.eye(2))
+    with_gaps = np.array(["a"], np.dtypes.StringDType(na_object=None))
+    for unfit, advice, follow in [
+        (Model(), r"its \.state_dict\(\)", Model.state_dict),
+        (device.create(Model), "device.execute", lambda x: device.execute(Model.state_dict, x)),
+        (sparse, r"its \.toarray\(\)", lambda x: x.toarray()),
+        (np.poly1d([1, 2]), "np.asarray", np.asarray),
+        ({1, 2}, "pickle.dumps", pickle.dumps),
+        (collections.Counter("aab"), "dicts and lists", dict),
+        (np.array([1, None]), r"\.tolist\(\)", np.ndarray.tolist),
+        (with_gaps, "astype", lambda x: x.astype("T")),
+        (Phantom(3), r"its \.shape", lambda x: x.shape),
+        (Own(1), r'register_pytree_node\(.*namespace="parallel_device"\)', registered),
+    ]:
+        with pytest.raises(pdev.InvalidArgumentError, match=rf'state\["x"\] .*{advice}'):
+            device.save(tmp_path, {"x": unfit})
+        device.save(tmp_path, {"x": follow(unfit)})
+    assert device.load(tmp_path, like={"x": Own(0)})["x"].x == 1
+
+
+def spoil(folder, array):
+    """Alter the stored bytes of an array, so that reading it fails."""
+    for shard in folder.glob("*.npz"):
+        shard.write_bytes(shard.read_bytes().replace(array.tobytes(), bytes(array.nbytes)))
+
+
+def test_select_reads_only_its_keys(make_device, tmp_path):
+    old, new = make_device(2), make_device(3)
+    unread = np.arange(100.0)
+    state = {"w": old.split(np.arange(3)), "m": old.replicate(unread), "h": unread, 7: Pair(1, 2)}
+    old.save(tmp_path, state)
+    spoil(tmp_path, unread)
+    for key in "m", "h":
+        with pytest.raises(pdev.DataLossError):
+            old.load(tmp_path, select=[key])
+    whole = collections.OrderedDict(state), {"w": Split(0), "m": None, "h": None, 7: None}
+    for like, layout in whole, ({"w": None, 7: Pair(0, 0)}, {"w": Split(0), 7: None}):
+        found = new.load(tmp_path, select=iter(["w", 7, "w"]), like=like, layout=layout)
+        assert (type(found), list(found), found[7].second) == (type(like), ["w", 7], 2)
+        assert lists(found["w"]) == [[0], [1], [2]]
+    assert list(whole[0]) == list(state)
+    assert new.load(tmp_path, select=[]) == {}
+
+
+def test_a_wrong_selection_is_refused(make_device, tmp_path):
+    device = make_device(1)
+    device.save(tmp_path, dict.fromkeys("abcdefgh", 1))
+    for select, text in [
+        (["a", "z", ["b"]], r"has 'z', \['b'\], which the checkpoint lacks.* 'a', 'b', .* 'h'\."),
+        ("ab", r"Write select=\['ab'\]"),
+        (3, r"Write select=\[3\]"),
+    ]:
+        with pytest.raises(pdev.InvalidArgumentError, match=text):
+            device.load(tmp_path, select=select)
+    with pytest.raises(pdev.InvalidArgumentError, match=r"like is a dict of \['a'\], but"):
+        device.load(tmp_path, select=["a", "b"], like={"a": 0})
+    assert device.load(tmp_path, select=["h"]) == {"h": 1}
+    device.save(tmp_path, [1])
+    with pytest.raises(pdev.InvalidArgumentError, match=r"holds a list of .* Leave select out"):
+        device.load(tmp_path, select=[0])
+    assert device.load(tmp_path) == [1]
+
+
+def test_strict_takes_what_has_the_shapes_and_dtypes(make_device, tmp_path):
+    old, new = make_device(2), make_device(3)
+    x = np.ones((7, 2), "f4")
+    state = {"rows": old.split(x), "all": old.variable(x), "n": old.variable(5), "h": x, "s": 1}
+    layout = dict.fromkeys(state, Replicated()) | {"rows": Split(0)}
+    old.save(tmp_path, state, layout=layout)
+    old.load(tmp_path, like=state, strict=True)
+    phantom = Phantom((7, 2), "f4")
+    for like in [
+        {"rows": x, "all": x, "n": 0, "h": x, "s": np.int8(0)},
+        {"rows": phantom, "all": new.replicate(phantom), "n": np.int64(0), "h": phantom, "s": 0},
+        {"rows": new.split(x), "all": new.variable(x), "n": None, "h": new.replicate(x), "s": 0},
+    ]:
+        found = new.load(tmp_path, like=like, strict=True)
+        assert (found["rows"].shape, found["s"]) == ((None, 2), 1)
+
+
+def test_strict_names_what_differs_before_it_reads(make_device, tmp_path):
+    device, other = make_device(2), make_device(1)
+    x = np.arange(1.0, 8.0)
+    state = {"h": x, "rows": device.split(x), "bare": device.split(x), "s": 1, "no": None, "l": [x]}
+    device.save(tmp_path, state, layout=dict.fromkeys(state) | {"rows": Split(0)})
+    device.load(tmp_path, select=["bare"], like={"bare": x}, layout=Split(0), strict=True)
+    spoil(tmp_path, x)
+    for key, model, text in [
+        ("h", x[:6], r"is float64 of shape \(6,\), but the checkpoint gives float64 of shape \(7,"),
+        ("h", x.astype("f4"), "is float32 .* gives float64"),
+        ("h", 0.0, "is float, but"),
+        ("rows", x[:4], r"gives float64 of shape \(7,\)"),
+        ("rows", device.pack([x[:3], x[3:]]), r"\[\(3,\), \(4,\)\] .* gives .* \[\(4,\), \(3,\)\]"),
+        ("rows", other.split(x), "belongs to another ParallelDevice"),
+        ("rows", other.variable(x), "belongs to another ParallelDevice"),
+        ("bare", x, "the whole only if there is a layout"),
+        ("s", 0.0, "is float, but the checkpoint gives int"),
+        ("s", {1}, "has no shape and dtype"),
+        ("no", x, "gives None"),
+        ("l", x, "gives a list"),
+    ]:
+        with pytest.raises(pdev.InvalidArgumentError, match=rf'in load, like\["{key}"\] .*{text}'):
+            device.load(tmp_path, like=dict.fromkeys(state) | {key: model}, strict=True)
+    assert device.load(tmp_path, select=["s"], like={"s": None}, strict=True) == {"s": 1}
+    with pytest.raises(pdev.InvalidArgumentError, match="Pass like="):
+        device.load(tmp_path, strict=True)

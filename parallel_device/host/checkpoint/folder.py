@@ -22,6 +22,7 @@ from parallel_device.host.checkpoint.manifest import SHARD_NAME, Manifest
 MANIFEST = "manifest.json"
 LOCK = "checkpoint.lock"
 _DISPOSABLE = re.compile(rf"{SHARD_NAME.pattern}|manifest-[0-9a-f]{{16}}\.tmp")
+_NO_LOCKS = frozenset((errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP))
 _held: set[tuple[int, Path]] = set()  # which thread has which lock; each use of it is atomic
 
 
@@ -55,6 +56,11 @@ def reading(folder: Path) -> Iterator[Manifest]:
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[str]:
     """The sole right to save in `folder`, and a fresh token for the names of its files."""
+    try:
+        import fcntl  # noqa: F401
+    except ImportError:
+        remedy = "Save on Linux, macOS or WSL"
+        raise _cannot_lock(folder, "this platform has no flock", remedy) from None
     _create(folder)
     _require_ours(folder)
     with _locked(folder, exclusive=True):
@@ -161,9 +167,26 @@ def _locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
         stack.callback(_held.discard, holder)
         stack.callback(os.close, descriptor)
         _held.add(holder)
-        fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        except OSError as error:
+            if not exclusive or error.errno not in _NO_LOCKS:
+                raise
+            cause = f"its file system refuses flock ({error.strerror})"
+            remedy = (
+                "Mount it with locks, or save to a file system that has them, as local disks do"
+            )
+            raise _cannot_lock(folder, cause, remedy) from None
         stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child has it open too
         yield
+
+
+def _cannot_lock(folder: Path, cause: str, remedy: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"save cannot lock {str(folder)!r}, because {cause}. Without the lock, two saves could "
+        f"destroy each other's files, so nothing was saved. {remedy}. "
+        "The folder can then be copied here, since load needs no lock."
+    )
 
 
 def _create(folder: Path) -> None:

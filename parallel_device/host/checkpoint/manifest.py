@@ -10,14 +10,15 @@ from typing import Any
 
 from device_thread import checks
 from device_thread.errors import FailedPreconditionError
-from parallel_device.host.checkpoint import outline, shards
+from parallel_device.host.checkpoint import encodings, outline, shards
 from parallel_device.host.checkpoint.shards import Stored
 from parallel_device.host.tensors.layout import Layout, Replicated, Split
+from parallel_device.rules import foreign
 from parallel_device.rules.phantom import Phantom
 from parallel_device.rules.topology import Topology
 
 FORMAT = "parallel-device checkpoint"
-VERSION = 1
+VERSION = 2
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{16}-([0-9]{1,4}|host)\.npz")
 
 
@@ -28,6 +29,8 @@ class Record:
     kind: str  # "tensor", "array" or "scalar"
     components: list[Stored]
     layout: Layout | None
+    encoding: str | None  # of the components' elements
+    library: foreign.Library | None  # whose array it was
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ def encode(manifest: Manifest) -> bytes:
     stored = dict.fromkeys(each for leaf in manifest.leaves for each in leaf.components)
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        # The oldest that will do, so that as many releases as possible can read it.
+        "version": 2 if any(map(_additions, manifest.leaves)) else 1,
         "mesh": list(manifest.mesh.items()),
         "files": manifest.files,
         "arrays": {
@@ -62,6 +66,7 @@ def encode(manifest: Manifest) -> bytes:
                 "kind": leaf.kind,
                 "components": [each.name for each in leaf.components],
                 "layout": _layout_to_json(leaf.layout),
+                **_additions(leaf),
             }
             for leaf in manifest.leaves
         ],
@@ -112,11 +117,20 @@ def _manifest(document: Any) -> Manifest:
         _require(leaf["kind"] != "scalar" or not components[0].shape, "a scalar has axes")
         layout = _layout_from_json(leaf["layout"])
         _require(_suits(layout, topology, components[0]), "a leaf lacks the axis of its Split")
-        leaves.append(Record(leaf["kind"], components, layout))
+        encoding, dtype = leaf.get("encoding"), components[0].dtype
+        _require(encoding is None or encodings.suits(encoding, dtype), "an encoding is wrong")
+        library = foreign.named(leaf["library"]) if "library" in leaf else None
+        leaves.append(Record(leaf["kind"], components, layout, encoding, library))
     tree = outline.from_json(document["tree"], len(leaves))
-    slots = sorted(index for index, _, _ in outline.layouts(tree, None))
+    slots = sorted(index for index, _ in outline.slots(tree, ""))
     _require(slots == list(range(len(leaves))), "its tree does not hold each leaf once")
     return Manifest(topology.mesh.axes, files, leaves, tree)
+
+
+def _additions(leaf: Record) -> dict[str, str]:
+    """The fields of a leaf that version 1 lacks."""
+    fields = {"encoding": leaf.encoding, "library": leaf.library and leaf.library.name}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _stored(name: str, file: str, dtype: str, shape: list[int], crc32: int) -> Stored:

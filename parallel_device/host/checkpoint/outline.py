@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,6 +16,8 @@ from device_thread.errors import InvalidArgumentError
 from parallel_device.host.tensors.layout import Layout, Replicated, Split
 from parallel_device.rules.containers import NAMESPACE
 from parallel_device.rules.leaves import SCALARS
+
+_SHOWN_KEYS = 30
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Branch:
 Node: TypeAlias = Slot | Branch | bool | int | float | complex | str | bytes | None
 
 
-def take_apart(tree: Any, where: str, store: Callable[[Any, str], Slot]) -> Node:
+def take_apart(tree: Any, where: str, store: Callable[[Any, str], Node]) -> Node:
     """The outline of `tree`. `store` gets each leaf that is no plain value, and its name."""
     if tree is None or type(tree) in SCALARS:
         value: Node = tree
@@ -55,7 +58,7 @@ def take_apart(tree: Any, where: str, store: Callable[[Any, str], Slot]) -> Node
     )
 
 
-def put_together(node: Node, leaves: Sequence[Any], like: Any, where: str = "like") -> Any:
+def put_together(node: Node, leaves: Mapping[int, Any], like: Any, where: str = "like") -> Any:
     """The tree that `node` outlines, in the containers of `like` as deep as that has any."""
     models = _matched(node, like, where)
     if not isinstance(node, Branch):
@@ -72,20 +75,80 @@ def put_together(node: Node, leaves: Sequence[Any], like: Any, where: str = "lik
     return unflatten(metadata, [children[key] for key in (keys if node.kind == "dict" else models)])
 
 
-def layouts(node: Node, layout: Any, where: str = "") -> Iterator[tuple[int, str, Layout | None]]:
-    """Each slot's number, its name, and what the tree prefix `layout` says about it."""
-    below = _matched(node, layout, f"layout{where}")
-    if below is None and not isinstance(layout, Replicated | Split | None):
-        raise InvalidArgumentError(
-            f"layout{where} is {checks.shown(layout)}. Give pdev.Replicated(), pdev.Split(axis), "
-            "None, or a tree of them that is shaped like the state."
-        )
-    if isinstance(node, Slot):
-        yield node.index, f"state{where}", layout
+def beside(node: Node, prefix: Any, name: str, where: str = "") -> Iterator[tuple[Node, str, Any]]:
+    """Each leaf of the tree prefix `name`, after the node that it covers and the path to both."""
+    below = _matched(node, prefix, name + where)
+    if below is None:
+        yield node, where, prefix
     elif isinstance(node, Branch):
         for key, child in node.children.items():
-            own = layout if below is None else below[key]
-            yield from layouts(child, own, _below(where, node, key))
+            yield from beside(child, below[key], name, _below(where, node, key))
+
+
+def slots(node: Node, where: str) -> Iterator[tuple[int, str]]:
+    """The number and the path of each slot in `node`, whose own path is `where`."""
+    if isinstance(node, Slot):
+        yield node.index, where
+    elif isinstance(node, Branch):
+        for key, child in node.children.items():
+            yield from slots(child, _below(where, node, key))
+
+
+def layouts(tree: Node, layout: Any) -> dict[int, Layout | None]:
+    """What the tree prefix `layout` says about each slot."""
+    found = {}
+    for node, where, own in beside(tree, layout, "layout"):
+        if not isinstance(own, Replicated | Split | None):
+            raise InvalidArgumentError(
+                f"layout{where} is {checks.shown(own)}. Give pdev.Replicated(), pdev.Split(axis), "
+                "None, or a tree of them that is shaped like the state."
+            )
+        found.update({index: own for index, _ in slots(node, where)})
+    return found
+
+
+def checked_keys(select: Any) -> list[Any]:
+    """The argument `select`."""
+    if isinstance(select, str | bytes) or not isinstance(select, Iterable):
+        shown = checks.shown(select)
+        raise InvalidArgumentError(
+            f"select must be a list of keys, not {shown}. Write select=[{shown}]."
+        )
+    return list(select)
+
+
+def selected(tree: Node, keys: list[Any]) -> Branch:
+    """The state `tree` with only these top-level keys."""
+    if not isinstance(tree, Branch) or tree.kind != "dict":
+        raise InvalidArgumentError(
+            f"select takes keys of a dict, but the checkpoint holds {describe(tree)}. "
+            "Leave select out."
+        )
+    held = list(tree.children)
+    if missing := [key for key in keys if key not in held]:
+        raise InvalidArgumentError(
+            f"select has {_listing(missing)}, which the checkpoint lacks. "
+            f"Choose from its top-level keys: {_listing(held) or 'it has none'}."
+        )
+    return Branch("dict", {key: tree.children[key] for key in keys})
+
+
+def narrowed(prefix: Any, keys: list[Any]) -> Any:
+    """A tree prefix of a state, without the top-level keys that are not among these."""
+    if not isinstance(prefix, dict):
+        return prefix
+    narrow = copy.copy(prefix)  # of its own class
+    for key in prefix:
+        if key not in keys:
+            del narrow[key]
+    return narrow
+
+
+def describe(node: Node) -> str:
+    """A node's top level, for messages."""
+    if isinstance(node, Branch):
+        return f"a {node.kind} of {checks.shown(list(node.children))}"
+    return "a leaf"
 
 
 def to_json(node: Any) -> Any:
@@ -175,15 +238,14 @@ def _matched(node: Node, tree: Any, where: str) -> dict[Any, Any] | None:
         if by_position and len(ours) == len(theirs):
             return dict(zip(ours, theirs.values(), strict=True))
     raise InvalidArgumentError(
-        f"{where} is {_describe(given)}, but the state has {_describe(node)} there. "
+        f"{where} is {describe(given)}, but the state has {describe(node)} there. "
         "Give it the state's containers and keys."
     )
 
 
-def _describe(node: Node) -> str:
-    if isinstance(node, Branch):
-        return f"a {node.kind} of {checks.shown(list(node.children))}"
-    return "a leaf"
+def _listing(keys: list[Any]) -> str:
+    more = f" and {len(keys) - _SHOWN_KEYS:,} more" * (len(keys) > _SHOWN_KEYS)
+    return ", ".join(map(checks.shown, keys[:_SHOWN_KEYS])) + more
 
 
 def _below(where: str, branch: Branch, key: Any) -> str:

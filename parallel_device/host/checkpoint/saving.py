@@ -1,5 +1,6 @@
 """`device.save`: find the distinct components, have the devices write them, and commit."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -11,16 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from device_thread import checks
-from device_thread.errors import InvalidArgumentError
-from parallel_device.host.checkpoint import folder, outline, shards
+from device_thread.errors import FailedPreconditionError, InvalidArgumentError
+from parallel_device.host.checkpoint import encodings, folder, outline, shards
+from parallel_device.host.checkpoint.likeness import NARROWS
 from parallel_device.host.checkpoint.manifest import Manifest, Record
 from parallel_device.host.checkpoint.shards import Stored
 from parallel_device.host.core import Core
 from parallel_device.host.tensors.layout import Shape, join
+from parallel_device.host.tensors.per_device import PerDevice
 from parallel_device.host.tensors.tensor import ParallelTensor, localized
 from parallel_device.host.tensors.variable import Variable
-from parallel_device.rules import trees
-from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf
+from parallel_device.rules import foreign, trees
+from parallel_device.rules.containers import NAMESPACE
+from parallel_device.rules.leaves import Array, NoArrayError, UnfitLeafError, as_leaf, is_phantom
 from parallel_device.runtime.call import identified_member
 
 _PROCESS = os.urandom(16)  # with the pid, tells address spaces apart, across hosts too
@@ -34,21 +38,31 @@ class _Content(NamedTuple):
     digest: bytes
 
 
+class _Leaf(NamedTuple):
+    """A tensor, array or NumPy scalar of the state."""
+
+    name: str
+    kind: str  # as in `Record`
+    data: Any  # a tensor, or NumPy's array
+    library: foreign.Library | None
+
+
 def save(core: Core, path: Any, state: Any, layout: Any) -> None:
     """Replace the checkpoint at `path` with `state`."""
     __tracebackhide__ = True
     place, mesh = folder.checked_path(path), core.topology.mesh
     tree, leaves = _take_apart(core, with_values(core, "save", state))
-    described = list(outline.layouts(tree, layout))
-    tensors = {i: leaf for i, leaf in enumerate(leaves) if type(leaf) is ParallelTensor}
-    contents = _contents(core, tensors, [name for _, name, _ in described])
-    for index, name, given in described:
-        if given is not None and index in tensors:
-            with naming("save", name):
-                column = contents[index]
+    layouts = outline.layouts(tree, layout)
+    tensors = _encoded(core, {i: x for i, x in enumerate(leaves) if x.kind == "tensor"})
+    contents = _contents(core, tensors)
+    for index, column in contents.items():
+        if (given := layouts[index]) is not None:
+            with naming("save", leaves[index].name):
                 join(given, mesh, [each.shape for each in column], column)
     names, duties = _share_out(contents, core.topology.size)
-    on_host = {f"host{i}": np.asarray(leaf) for i, leaf in enumerate(leaves) if i not in tensors}
+    on_host = {
+        f"host{i}": encodings.encode(x.data) for i, x in enumerate(leaves) if i not in tensors
+    }
 
     with folder.writing(place) as token:
         written = core.collect("save", _write_here, place, token, tensors, duties)
@@ -56,10 +70,14 @@ def save(core: Core, path: Any, state: Any, layout: Any) -> None:
         files = {file: size for sizes, _ in written for file, size in sizes.items()}
         stored = {each.name: each for _, arrays in written for each in arrays}
         records = [
-            Record("tensor", [stored[names[each]] for each in contents[i]], given)
-            if i in tensors
-            else Record(_kind(leaves[i]), [stored[f"host{i}"]], None)
-            for i, _, given in described
+            Record(
+                leaf.kind,
+                [stored[names[x]] for x in contents[i]] if i in tensors else [stored[f"host{i}"]],
+                layouts[i] if i in tensors else None,
+                encodings.needed_for(leaf.data.dtype),
+                leaf.library,
+            )
+            for i, leaf in enumerate(leaves)
         ]
         folder.commit(place, token, Manifest(dict(mesh.axes), files, records, tree))
 
@@ -84,39 +102,88 @@ def naming(call: str, name: str) -> Iterator[None]:
         raise InvalidArgumentError(f"in {call}, {name} {unfit}") from None
 
 
-def _take_apart(core: Core, state: Any) -> tuple[outline.Node, list[Any]]:
-    leaves: list[Any] = []
+def _take_apart(core: Core, state: Any) -> tuple[outline.Node, list[_Leaf]]:
+    leaves: list[_Leaf] = []
 
-    def store(leaf: Any, name: str) -> outline.Slot:
-        leaf = localized(leaf)
+    def store(value: Any, name: str) -> outline.Node:
+        # An array of one of these would drop the zeros at its end, and a plain value keeps them.
+        if isinstance(value, np.str_) and value.endswith("\0"):
+            return "".join(value)
+        if isinstance(value, np.bytes_) and value.endswith(b"\0"):
+            return bytes(value)
         with naming("save", name):
-            if isinstance(leaf, np.ndarray | np.generic):
-                leaf = as_leaf(leaf)
-                shards.spell_dtype(leaf.dtype)
-            elif not isinstance(leaf, ParallelTensor | Variable):
-                raise UnfitLeafError(
-                    f"is {checks.shown(leaf)}, of type {type(leaf).__name__}, and nothing is "
-                    "pickled. Give arrays and plain values, or register its class with optree."
-                )
-            elif leaf._core is not core:
-                raise UnfitLeafError(
-                    f"belongs to another ParallelDevice, {leaf.device!r}. Save it with that one."
-                )
+            leaf = _leaf(core, localized(value), name)
+            if encodings.needed_for(leaf.data.dtype) is None:
+                shards.spell_dtype(leaf.data.dtype)
         leaves.append(leaf)
         return outline.Slot(len(leaves) - 1)
 
     return outline.take_apart(state, "state", store), leaves
 
 
-def _kind(leaf: Any) -> str:
-    return "scalar" if isinstance(leaf, np.generic) else "array"
+def _leaf(core: Core, value: Any, name: str) -> _Leaf:
+    if isinstance(value, ParallelTensor | Variable) and value._core is not core:
+        raise UnfitLeafError(
+            f"belongs to another ParallelDevice, {value.device!r}. Save it with that one."
+        )
+    parts = value._components if type(value) is ParallelTensor else [value]
+    if any(map(is_phantom, parts)):
+        raise UnfitLeafError("is a phantom, which has no data. Leave it out, or save its .shape.")
+    if any(type(part) is ParallelTensor for part in parts):
+        raise UnfitLeafError(
+            "is a tensor of another device's tensors. Save its .components with that device."
+        )
+    if type(value) is ParallelTensor:
+        return _Leaf(name, "tensor", value, value._library)
+    if type(value) is PerDevice:
+        raise UnfitLeafError(
+            "is a PerDevice, whose objects stay on their devices. Save their arrays, as in "
+            "device.execute(lambda model: model.state_dict(), handle)."
+        )
+    try:
+        array = np.asarray(as_leaf(value))
+    except NoArrayError:
+        raise UnfitLeafError(
+            f"is {checks.shown(value)}, of type {type(value).__name__}, and nothing is pickled. "
+            + _remedy(type(value))
+        ) from None
+    kind = "scalar" if isinstance(value, np.generic) else "array"
+    return _Leaf(name, kind, array, foreign.library_of(value))
 
 
-def _contents(
-    core: Core, tensors: dict[int, ParallelTensor], names: Sequence[str]
-) -> dict[int, list[_Content]]:
+def _remedy(kind: type) -> str:
+    if dataclasses.is_dataclass(kind):
+        return "Decorate its class with @pdev.register_dataclass."
+    if hasattr(kind, "state_dict"):
+        return "Save its .state_dict()."
+    if hasattr(kind, "toarray"):
+        return "Save its .toarray()."
+    if hasattr(kind, "__array__"):
+        return "Save np.asarray(...) of it."
+    return (
+        "Convert it to arrays and plain values in dicts and lists, or save the bytes of "
+        "pickle.dumps(...). To make a class of your own a tree, call "
+        f'optree.register_pytree_node(cls, flatten, unflatten, namespace="{NAMESPACE}").'
+    )
+
+
+def _encoded(core: Core, leaves: dict[int, _Leaf]) -> dict[int, ParallelTensor]:
+    """The leaves' tensors, with components that are NumPy's arrays and fit a shard."""
+    tensors = {index: leaf.data for index, leaf in leaves.items()}
+    others = {i: x for i, x in tensors.items() if x._library or encodings.needed_for(x.dtype)}
+    encoded = core.run("save", _encode_here, others) if others else {}
+    for index, tensor in others.items():
+        # A worker's JAX does not have the options that the host has set in code.
+        if tensor._library and encoded[index].dtype.itemsize != tensor.dtype.itemsize:
+            raise FailedPreconditionError(
+                f"in save, {leaves[index].name} is {tensor.dtype}, but on the devices {NARROWS}"
+            )
+    return tensors | encoded
+
+
+def _contents(core: Core, tensors: dict[int, ParallelTensor]) -> dict[int, list[_Content]]:
     """Each tensor's contents by rank. Only look-alikes in separate memory are read in full."""
-    samples = core.collect("save", _sample_here, tensors, names)
+    samples = core.collect("save", _sample_here, tensors)
     places: dict[_Content, set[object]] = {}
     for sampled in samples:
         for content, memory in sampled.values():
@@ -171,18 +238,18 @@ def _values_here(variables: dict[int, Variable]) -> dict[int, Any]:
     return {index: variable.value for index, variable in variables.items()}
 
 
-def _sample_here(
-    components: dict[int, Any], names: Sequence[str]
-) -> dict[int, tuple[_Content, object]]:
+def _encode_here(components: dict[int, Any]) -> dict[int, Array]:
+    return {
+        index: encodings.encode(each if type(each) is np.ndarray else as_leaf(each))
+        for index, each in components.items()
+    }
+
+
+def _sample_here(components: dict[int, Array]) -> dict[int, tuple[_Content, object]]:
     """What each component looks like, and where its memory is."""
     samples: dict[int, tuple[_Content, object]] = {}
     for index, array in components.items():
-        with naming("save", names[index]):
-            if not isinstance(array, np.ndarray):
-                raise UnfitLeafError(
-                    f"has a {type(array).__name__} as a component. Only arrays can be stored."
-                )
-            dtype = shards.spell_dtype(array.dtype)
+        dtype = shards.spell_dtype(array.dtype)
         memory = _PROCESS, os.getpid(), array.ctypes.data, array.strides
         samples[index] = _Content(dtype, array.shape, b"sample" + shards.sample(array)), memory
     return samples

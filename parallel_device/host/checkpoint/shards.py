@@ -53,7 +53,7 @@ def spell_dtype(dtype: np.dtype[Any]) -> str:
             return text
     raise UnfitLeafError(
         f"has the dtype {dtype}, which NumPy cannot store without pickle. "
-        "Give it a numeric or fixed-width text dtype with astype."
+        "Give it one of NumPy's own with astype, or save the fields of a record one by one."
     )
 
 

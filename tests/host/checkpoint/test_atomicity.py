@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import fcntl
 import itertools
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -177,6 +179,35 @@ def test_a_folder_that_holds_anything_else_is_left_alone(device, tmp_path, name)
     with pytest.raises(pdev.FailedPreconditionError, match=name):
         save(device, tmp_path, 1)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "{}"}
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, None])
+def test_without_flock_a_save_is_refused_and_a_copy_loads(device, tmp_path, monkeypatch, code):
+    def refuse(*args):
+        raise OSError(code, os.strerror(code))
+
+    @contextlib.contextmanager
+    def without_flock():
+        with monkeypatch.context() as patch:
+            if code is None:
+                patch.setitem(sys.modules, "fcntl", None)
+            else:
+                patch.setattr(fcntl, "flock", refuse)
+            yield
+
+    shared, local = tmp_path / "shared", tmp_path / "local"
+    save(device, shared, 1)
+    with without_flock():
+        with pytest.raises(pdev.FailedPreconditionError, match="can then be copied") as raised:
+            save(device, shared, 2)
+        assert str(shared) in str(raised.value)
+        assert (os.strerror(code) if code else "platform has no flock") in str(raised.value)
+        assert load(device, shared) == 1
+        assert is_tidy(shared)
+    save(device, local, 2)
+    shutil.copytree(local, shared, dirs_exist_ok=True)
+    with without_flock():
+        assert load(device, shared) == 2
 
 
 if __name__ == "__main__":

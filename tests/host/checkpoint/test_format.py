@@ -4,7 +4,10 @@ import hashlib
 import json
 import os
 import pickle
+import re
 import shutil
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -47,6 +50,55 @@ def test_version_1_still_loads():
     assert repr(state) == repr(rest)
 
 
+def test_version_2_still_loads():
+    with pdev.ParallelDevice({"dp": 3}) as device:
+        state = device.load(
+            FIXTURE.with_name("version-2"),
+            select=["words", "bytes", "torch", "jax"],  # tests/libraries loads the rest
+            like=np.empty(0),
+        )
+        assert [x.tolist() for x in state["words"].components] == [["é\0"], [""], ["two"]]
+        assert [x.tolist() for x in state["torch"].components] == [[0, 1], [2, 3], [4]]
+    assert (state["bytes"].tolist(), state["jax"].tolist()) == ([b"\x01\0", b""], [0.5, -1.0])
+
+
+def test_version_2_is_written_only_for_a_state_that_needs_it(device, tmp_path):
+    def written(state):
+        device.save(tmp_path, state)
+        document = json.loads((tmp_path / "manifest.json").read_text())
+        return document["version"], {field for leaf in document["leaves"] for field in leaf}
+
+    old = [device.replicate(b"\x01\0"), np.array(["a"]), np.str_("a\0"), device.variable(1)]
+    assert written([*old, device.replicate("a\0")])[0] == 2
+    assert written(old) == (1, {"kind", "components", "layout"})
+
+
+WITHOUT_LIBRARIES = """
+import sys
+sys.modules.update(torch=None, jax=None, ml_dtypes=None)  # as if they were not installed
+import numpy as np, parallel_device as pdev
+
+with pdev.ParallelDevice({"dp": 2}) as device:
+    for key in "torch", "jax", "bfloat16":
+        try:
+            device.load(sys.argv[1], select=[key])
+        except pdev.FailedPreconditionError as error:
+            print(error)
+    print(device.load(sys.argv[1], select=["jax"], like=np.empty(0)))
+    device.save(sys.argv[1], "It can still be replaced.")
+"""
+
+
+def test_a_missing_library_is_named_and_stands_only_in_its_own_way(tmp_path):
+    shutil.copytree(FIXTURE.with_name("version-2"), tmp_path, dirs_exist_ok=True)
+    command = [sys.executable, "-c", WITHOUT_LIBRARIES, tmp_path]
+    torch, jax, floats, loaded = subprocess.check_output(command, text=True).splitlines()
+    assert re.search(r'state\["torch"\] would be a torch tensor, .* Install it.*np.empty', torch)
+    assert re.search(r'state\["jax"\] would be a JAX array, .* Install it.*np.empty', jax)
+    assert re.search(r'state\["bfloat16"\] has the dtype bfloat16, .* install .* ml_dt', floats)
+    assert loaded == "{'jax': array([ 0.5, -1. ], dtype=float32)}"
+
+
 @pytest.mark.parametrize("pattern", ["manifest.json", "*-0.npz", "*-1.npz"])
 def test_a_cut_or_a_flipped_bit_anywhere_is_harmless_or_named(device, saved, pattern):
     (path,) = saved.glob(pattern)
@@ -86,14 +138,18 @@ def test_no_checkpoint_is_file_not_found(device, tmp_path):
 
 
 def test_a_newer_format_is_neither_read_nor_replaced(device, saved):
-    forge(saved, lambda document: document.update(version=2))
+    forge(saved, lambda document: document.update(version=3))
     for call in device.load, lambda path: device.save(path, 1):
-        with pytest.raises(pdev.FailedPreconditionError, match=r"version 2, .* version 1"):
+        with pytest.raises(pdev.FailedPreconditionError, match=r"version 3, .* version 2"):
             call(saved)
 
 
 def first_array(**fields):
     return lambda document: document["arrays"]["array0"].update(fields)
+
+
+def first_leaf(**fields):
+    return lambda document: document["leaves"][0].update(fields)
 
 
 def first_file(name):
@@ -140,6 +196,12 @@ def vast(document):
         lambda document: document["leaves"][0].update(layout={"split": 1}),
         lambda document: document["leaves"][0].update(layout={"split": [["tp", 0]]}),
         lambda document: document.pop("files"),
+        first_leaf(library="this"),
+        first_leaf(library=["torch"]),
+        first_leaf(encoding="__loader__"),
+        first_leaf(encoding="bfloat16"),  # of 8-byte elements
+        first_leaf(encoding="str"),
+        first_leaf(encoding=0),
     ],
 )
 def test_a_forged_manifest_is_refused(device, saved, change):
