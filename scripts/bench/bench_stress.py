@@ -1,6 +1,6 @@
 """The stress runner's speed and memory.
 
-Run this file itself for the table of docs/stress-proof.md.
+Run this file itself for the table of docs/stress.md.
 """
 
 import gc
@@ -60,29 +60,26 @@ def memory_growth(runs=100_000, warm_up=2000):
     return figure(what, blocks[1] - blocks[0], "{:,}".format, ("<", 1000))
 
 
-def by_repetition(case):
-    """The first run on real threads that raises, or returns something else than the first."""
+def shows_on_repetition(case):
+    """Whether a run on real threads raises, or returns something else than the first."""
     with pdev.ParallelDevice(case.options["devices"]) as device:
-        results = set()
-        for number in range(1, REPEATS + 1):
-            try:
-                results.add(repr(case.buggy(device)))
-            except Exception:
-                return number
-            if len(results) > 1:
-                return number
-    return "not found"
+        try:
+            return len({repr(case.buggy(device)) for _ in range(REPEATS)}) > 1
+        except Exception:
+            return True
 
 
 def print_detection_table():
-    print("| Program | Family | Kind | Option | `explore` | Repetition |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    for name, case in runpy.run_path(str(PROGRAMS))["CASES"].items():
+    families = {}
+    for case in runpy.run_path(str(PROGRAMS))["CASES"].values():
         failures = explore(case.buggy, **case.options).failures
         run = next((each.run for each in failures if each.kind == case.kind), "not found")
-        option = " ".join(f"`{k}={v!r}`" for k, v in case.options.items() if k != "devices")
-        cells = f"`{name}`", case.family, f"`{case.kind}`", option, run, by_repetition(case)
-        print(f"| {' | '.join(map(str, cells))} |")
+        families.setdefault(case.family, []).append((str(run), shows_on_repetition(case)))
+    print("| Family | Run in which `explore` finds each bug | Found by repetition |")
+    print("| --- | --- | --- |")
+    for family, found in families.items():
+        runs, repeated = zip(*found, strict=True)
+        print(f"| {family} | {', '.join(runs)} | {sum(repeated)} of {len(found)} |")
 
 
 if __name__ == "__main__":
