@@ -129,7 +129,7 @@ def _manifest(document: Any) -> Manifest:
 
 def _additions(leaf: Record) -> dict[str, str]:
     """The fields of a leaf that version 1 lacks."""
-    fields = {"encoding": leaf.encoding, "library": leaf.library and leaf.library.name}
+    fields = {"encoding": leaf.encoding, "library": leaf.library.name if leaf.library else None}
     return {name: value for name, value in fields.items() if value is not None}
 
 
