@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from device_thread.errors import DeadlockError, MismatchError, brief, chain
+from device_thread.errors import DeadlockError, FailedPreconditionError, MismatchError, brief, chain
 from parallel_device.runtime.failures import outcomes
 from parallel_device.simulation.faults import InjectedFault
 from parallel_device.stress import comparing
@@ -42,6 +42,11 @@ class Checker:
         if run.seen.hang is not None:
             assert run.error is not None
             return run, Failure("hang", run.error)
+        # An array that outlives a run may change only in the first.
+        if text := run.seen.writes.found or (trial == plain.trial and plain.seen.writes.found):
+            error = FailedPreconditionError(text)
+            error.__cause__ = run.error
+            return run, Failure("error", error)
         if run.seen.injected is not None:
             return run, self._recovery(run, plain)
         if run.error is not None:
@@ -97,7 +102,7 @@ class Checker:
             text = (
                 f"the result depends on the schedule: {where} is {now} in this one, and {before} "
                 "when devices run in rank order. Look for recv without a source, or for Python "
-                "objects that devices share."
+                "objects or arrays that devices share."
             )
         return Failure("nondeterminism", MismatchError(text))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from device_thread.errors import Cancelled, DeadlineExceededError
+from parallel_device.rules.foreign import Library
 from parallel_device.runtime.backend import Backend
 from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.failures.records import CallRecord
@@ -21,6 +22,7 @@ from parallel_device.simulation.world import World
 from parallel_device.stress.controller import Controller
 from parallel_device.stress.lines import LineSwitcher
 from parallel_device.stress.trial import Injection, Trial
+from parallel_device.stress.writes import WriteWatch
 
 
 class Observations:
@@ -34,6 +36,7 @@ class Observations:
         self.calls: list[list[int]] = []  # the cancellation points of each step, by rank
         self.sent = False
         self.crossed: dict[tuple[str, frozenset[stacks.Site | None]], None] = {}
+        self.writes = WriteWatch()
         self.injected: str | None = None  # the call, once the failure has been injected
         self.step: Step | None = None  # the latest
         self.hang: str | None = None  # once set, by any thread, the run is being torn down
@@ -61,6 +64,19 @@ class StressDevice(Simulator):
 class _Backend(SimulatedBackend):
     seen: Observations
 
+    def place(self, components: Sequence[Any], library: Library | None) -> tuple[Any, ...]:
+        placed = super().place(components, library)
+        self.seen.writes.note_tensor(placed)
+        return placed
+
+    def commit(self, step: Step) -> None:
+        self.seen.writes.note_variables(step)
+        super().commit(step)
+
+    def close(self) -> None:
+        super().close()
+        self.seen.writes.close()
+
     def _make_clock(self, step: Step) -> VirtualTime:
         return _Clock(self._world, step, self.seen)
 
@@ -75,6 +91,7 @@ class _Clock(VirtualTime):
             self.transfers.buffer_messages = 0
         seen.calls.append(self._calls)
         seen.controller.begin_step()
+        seen.writes.begin(step)
         seen.step = step
 
     def run(self, seat: Seat, job: Callable[[], None]) -> None:
@@ -91,6 +108,7 @@ class _Clock(VirtualTime):
     def close(self) -> None:
         super().close()
         self._lines = self._seen.step = None  # both lead back here
+        self._seen.writes.check()
 
     def on_checkpoint(self, call: CallRecord, leaves: list[Any] | None) -> None:
         seen, rank = self._seen, call.rank
@@ -114,6 +132,7 @@ class _Clock(VirtualTime):
             lines = frozenset(call.site for call in calls)
             if len({site and (site[0].co_filename, site[1]) for site in lines}) > 1:
                 self._seen.crossed[calls[0].name, lines] = None
+        self._seen.writes.watch_results(operations)
         super().on_complete(operations)
 
     def _between_lines(self, site: stacks.Site) -> None:

@@ -23,9 +23,11 @@ def test_a_bug_is_found_and_its_token_replays(name):
     assert f"Replayed as {case.kind}." in raised.value.__notes__[-1]
     switches = len(tokens.decode(failure.token).trial.schedule)
     assert switches >= 2 if case.family == DEEP else switches <= 1
-    page = (ROOT / "docs" / "stress-proof.md").read_text(encoding="utf-8")
-    [row] = (line for line in page.splitlines() if line.startswith(f"| `{name}` |"))
-    assert row.split("|")[5].strip() == str(failure.run)
+    page = (ROOT / "docs" / "stress.md").read_text(encoding="utf-8")
+    [row] = (line for line in page.splitlines() if line.startswith(f"| {case.family} |"))
+    family = [other for other in CASES if CASES[other].family == case.family]
+    runs = dict(zip(family, row.split("|")[2].split(","), strict=True))
+    assert int(runs[name]) == failure.run
 
 
 @pytest.mark.parametrize("name", CASES)
