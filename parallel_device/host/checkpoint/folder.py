@@ -173,9 +173,7 @@ def _locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
             if not exclusive or error.errno not in _NO_LOCKS:
                 raise
             cause = f"its file system refuses flock ({error.strerror})"
-            remedy = (
-                "Mount it with locks, or save to a file system that has them, as local disks do"
-            )
+            remedy = "Mount it with locks, or save to one that has them, such as a local disk"
             raise _cannot_lock(folder, cause, remedy) from None
         stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child has it open too
         yield

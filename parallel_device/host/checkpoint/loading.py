@@ -137,9 +137,7 @@ def _form(
     if record.kind != "tensor":
         return Form(dtype, shapes), ""
     if joining is None:
-        hint = (
-            "That is on each device. An array in like means the whole only if there is a layout. "
-        )
+        hint = "That is per device. An array in like means the whole only if there is a layout. "
         return Form(dtype, shapes), hint
     grid, _ = join(joining, old, [each.shape for each in record.components], record.components)
     return Form(dtype, [tuple(edges[-1] for edges in grid)]), ""

@@ -24,7 +24,7 @@ from parallel_device.host.tensors.tensor import ParallelTensor, localized
 from parallel_device.host.tensors.variable import Variable
 from parallel_device.rules import foreign, trees
 from parallel_device.rules.containers import NAMESPACE
-from parallel_device.rules.leaves import Array, NoArrayError, UnfitLeafError, as_leaf, is_phantom
+from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, is_object, is_phantom
 from parallel_device.runtime.call import identified_member
 
 _PROCESS = os.urandom(16)  # with the pid, tells address spaces apart, across hosts too
@@ -140,15 +140,13 @@ def _leaf(core: Core, value: Any, name: str) -> _Leaf:
             "is a PerDevice, whose objects stay on their devices. Save their arrays, as in "
             "device.execute(lambda model: model.state_dict(), handle)."
         )
-    try:
-        array = np.asarray(as_leaf(value))
-    except NoArrayError:
+    if is_object(value):
         raise UnfitLeafError(
             f"is {checks.shown(value)}, of type {type(value).__name__}, and nothing is pickled. "
             + _remedy(type(value))
-        ) from None
+        )
     kind = "scalar" if isinstance(value, np.generic) else "array"
-    return _Leaf(name, kind, array, foreign.library_of(value))
+    return _Leaf(name, kind, np.asarray(as_leaf(value)), foreign.library_of(value))
 
 
 def _remedy(kind: type) -> str:
