@@ -188,11 +188,12 @@ def test_strict_needs_no_data_in_like(tmp_path):
             device.load(tmp_path, like=meta.T, strict=True)
 
 
-def test_a_library_that_cannot_hold_an_array_is_named(tmp_path):
+@pytest.mark.parametrize("dtype", ["U1", "T"])
+def test_a_library_that_cannot_hold_an_array_is_named(tmp_path, dtype):
     with pdev.ParallelDevice(1) as device:
-        device.save(tmp_path, np.array(["a"]))
+        device.save(tmp_path, np.array(["a"], dtype))
         for like in torch.empty(0), jnp.empty(0):
-            with pytest.raises(pdev.FailedPreconditionError, match="cannot have the dtype <U1"):
+            with pytest.raises(pdev.FailedPreconditionError, match="cannot have the dtype"):
                 device.load(tmp_path, like=like)
         assert device.load(tmp_path, like=np.empty(0)).tolist() == ["a"]
 

@@ -63,7 +63,7 @@ def library_for(record: Record, model: Any, where: str) -> Library | None:
         raise FailedPreconditionError(f"in load, state{where} {refusal}") from None
     except ImportError as error:
         problem = f"importing it failed ({brief(error)}). Install it."
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, RuntimeError, TypeError, ValueError):
         problem = f"that cannot have the dtype {dtype_of(record)}."
     assert library is not None
     raise FailedPreconditionError(
