@@ -46,7 +46,7 @@ class ParallelDevice:
         placement: what becomes of a plain array among a step's arguments. "silent" replicates
             it, "warn" also warns, "explicit" refuses, "silent_for_int32" refuses all but int32.
         seed: fixes `rng()`. The default is a fresh one, which `device.seed` tells.
-        blas_threads: the process-wide limit on BLAS threads while open. `None` asks for none.
+        blas_threads: the limit on each device's BLAS and OpenMP threads. `None` asks for none.
         grace: the seconds to wait for the siblings of a failed device. `None` is no limit.
         in_flight_limit: `submit` blocks while this many steps are unfinished. 0 is no limit.
         initializer: called without arguments on each new worker thread.

@@ -56,10 +56,11 @@ class _Torch(Library):
             resolved = self.view(value.resolve_conj().resolve_neg())
             resolved.setflags(write=False)
             return resolved
+        value = value.detach() if value.requires_grad else value
         name = str(value.dtype).removeprefix("torch.")
         if not name.startswith(("bfloat", "float8")):
-            return np.from_dlpack(value.detach())
-        bits = value.detach().view(getattr(torch, f"int{8 * value.itemsize}"))
+            return np.from_dlpack(value)
+        bits = value.view(getattr(torch, f"int{8 * value.itemsize}"))
         return np.from_dlpack(bits).view(small_float(name))
 
     def wrap(self, array: NDArray[Any]) -> Any:

@@ -191,6 +191,18 @@ def test_options_may_be_their_arrays_too(make_device):
     assert make_device(2).collect(step) == [(3, 4), (3, 0)]
 
 
+def test_devices_follow_the_hosts_choice_of_64_bits(make_device):
+    device = make_device(2)
+    assert device.collect(lambda: jnp.zeros(()).itemsize) == [4, 4]
+    jax.config.update("jax_enable_x64", True)
+    try:
+        x = device.replicate(jnp.array(0.1))
+        assert device.collect(lambda x: pdev.all_reduce(x).item(), x) == [0.2, 0.2]
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert device.collect(lambda: jnp.zeros(()).itemsize) == [4, 4]
+
+
 def test_a_jax_array_is_no_buffer(make_device):
     with pytest.raises(pdev.InvalidArgumentError, match="out must be a writable array"):
         make_device(2).execute(lambda: pdev.all_reduce(np.ones(1, "f4"), out=jnp.ones(1)))

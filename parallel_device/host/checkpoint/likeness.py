@@ -26,7 +26,6 @@ _KINDS = {
     "str": ".U|StringDType",
     "bytes": ".[SV]|object",
 }
-NARROWS = "JAX would cut it to 32 bits. Start Python with JAX_ENABLE_X64=1 in the environment."
 _AS_NUMPY = "To get NumPy arrays instead, put one in like: like=np.empty(0) stands for all."
 
 
@@ -58,7 +57,7 @@ def library_for(record: Record, model: Any, where: str) -> Library | None:
         empty = encodings.decode(np.ndarray(0, record.components[0].dtype), record.encoding)
         if library is None or library.view(library.wrap(empty)).dtype == empty.dtype:
             return library
-        problem = NARROWS
+        problem = "JAX would cut it to 32 bits. Set JAX_ENABLE_X64=1 in the environment."
     except foreign.ForeignArrayError as refusal:
         raise FailedPreconditionError(f"in load, state{where} {refusal}") from None
     except ImportError as error:

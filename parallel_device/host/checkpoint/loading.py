@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from device_thread.errors import FailedPreconditionError, InvalidArgumentError
+from device_thread.errors import InvalidArgumentError
 from parallel_device.host.checkpoint import encodings, folder, likeness, outline
 from parallel_device.host.checkpoint.likeness import Form
 from parallel_device.host.checkpoint.manifest import Manifest, Record
@@ -53,7 +53,6 @@ class _Source:
 class _Plan:
     """How one leaf is loaded."""
 
-    name: str
     sources: list[_Source]  # by rank, or only the host's
     encoding: str | None
     library: Library | None
@@ -61,14 +60,7 @@ class _Plan:
     def finish(self, array: Array) -> Any:
         """What the user gets for what was read."""
         array = encodings.decode(array, self.encoding)
-        if self.library is None:
-            return array
-        wrapped = self.library.wrap(array)
-        if wrapped.itemsize != array.itemsize:  # a worker lacks the options set in the host's code
-            raise FailedPreconditionError(
-                f"in load, {self.name} is {array.dtype}, but on the devices {likeness.NARROWS}"
-            )
-        return wrapped
+        return array if self.library is None else self.library.wrap(array)
 
 
 def load(core: Core, path: Any, layout: Any, like: Any, select: Any, strict: bool) -> Any:
@@ -125,7 +117,7 @@ def _plans(
             library = likeness.library_for(record, model, where)
             if library is not None and library.is_mutable:
                 sources = [replace(source, first=None) for source in sources]
-            plans[index] = _Plan(f"state{where}", sources, record.encoding, library)
+            plans[index] = _Plan(sources, record.encoding, library)
     return plans
 
 

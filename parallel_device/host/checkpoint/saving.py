@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from device_thread import checks
-from device_thread.errors import FailedPreconditionError, InvalidArgumentError
+from device_thread.errors import InvalidArgumentError
 from parallel_device.host.checkpoint import encodings, folder, outline, shards
-from parallel_device.host.checkpoint.likeness import NARROWS
 from parallel_device.host.checkpoint.manifest import Manifest, Record
 from parallel_device.host.checkpoint.shards import Stored
 from parallel_device.host.core import Core
@@ -169,13 +168,7 @@ def _encoded(core: Core, leaves: dict[int, _Leaf]) -> dict[int, ParallelTensor]:
     """The leaves' tensors, with components that are NumPy's arrays and fit a shard."""
     tensors = {index: leaf.data for index, leaf in leaves.items()}
     others = {i: x for i, x in tensors.items() if x._library or encodings.needed_for(x.dtype)}
-    encoded = core.run("save", _encode_here, others) if others else {}
-    for index, tensor in others.items():
-        # A worker's JAX does not have the options that the host has set in code.
-        if tensor._library and encoded[index].dtype.itemsize != tensor.dtype.itemsize:
-            raise FailedPreconditionError(
-                f"in save, {leaves[index].name} is {tensor.dtype}, but on the devices {NARROWS}"
-            )
+    encoded: dict[int, ParallelTensor] = core.run("save", _encode_here, others) if others else {}
     return tensors | encoded
 
 

@@ -24,8 +24,10 @@ class Survey:
         """How things are now."""
         self._look_for_reloads()
         folder, cells = _working_directory(), notebook.cells.copy()
+        jax = getattr(sys.modules.get("jax"), "config", None)
+        x64 = jax is not None and jax.jax_enable_x64
         return Surroundings(
-            sys.path, folder, np.geterr(), logs.settings(), self._reloads.copy(), cells
+            sys.path, folder, np.geterr(), x64, logs.settings(), self._reloads.copy(), cells
         )
 
     def _look_for_reloads(self) -> None:

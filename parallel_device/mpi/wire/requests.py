@@ -28,6 +28,7 @@ class Surroundings(NamedTuple):
     path: list[str]
     folder: str | None  # the working directory
     errstate: Any
+    jax_has_x64: bool  # without it, JAX cuts every 64-bit array that arrives to 32 bits
     logging: LogSettings
     reloads: dict[str, int]  # by module, how often it has been reloaded since the job began
     cells: dict[str, int]  # of a notebook, which errors name

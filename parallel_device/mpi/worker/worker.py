@@ -51,6 +51,7 @@ class Worker:
         # The last step's assignments. The device's thread sets it before it answers the host,
         # and the main thread takes it when the host has begun another step.
         self._pending: tuple[int, dict[Cell, Value]] = (0, {})
+        self._jax_has_x64 = False  # on the host, when last told
         self._reloads: dict[str, int] = {}
         self._outdated: set[str] = set()  # modules that it had imported before the host's reload
         self._logs = logs.Mirror(partial(self._forward, "log"))
@@ -144,6 +145,11 @@ class Worker:
             sys.path[:0] = missing
             importlib.invalidate_caches()
         self._logs.follow(host.logging)
+        if host.jax_has_x64 != self._jax_has_x64:
+            self._jax_has_x64 = host.jax_has_x64
+            os.environ["JAX_ENABLE_X64"] = str(host.jax_has_x64)  # which its import reads
+            if jax := getattr(sys.modules.get("jax"), "config", None):
+                jax.update("jax_enable_x64", host.jax_has_x64)
         notebook.cells.update(host.cells)
         news, self._reloads = host.reloads.items() - self._reloads.items(), host.reloads
         self._outdated.update(name for name, _ in news if name in sys.modules)
