@@ -32,6 +32,11 @@ def attach(offer: Offer, out: object, op: str) -> None:
         try:
             if type(buffer) is not np.ndarray and foreign.library_of(buffer):
                 buffers[index], offer.restorers[index] = as_leaf(buffer), partial(_given, buffer)
+                if not buffers[index].flags.writeable:
+                    raise UnfitLeafError(
+                        "cannot be written: it is a JAX array, or an expanded or conjugate view. "
+                        "Pass no out, or a torch tensor with its own memory, such as a .clone()."
+                    )
             _require_room(buffers[index], op, leaves[index])
         except UnfitLeafError as unfit:
             raise InvalidArgumentError(f"{trees.path('out', structure, index)} {unfit}") from None

@@ -13,6 +13,11 @@ from numpy.typing import NDArray
 
 from device_thread.errors import brief
 
+_NO_GRADIENT = (
+    "is a torch tensor that requires a gradient, and none would flow back to it. "
+    "Pass its .detach()."
+)
+
 
 class ForeignArrayError(Exception):
     """NumPy cannot view an array. The text goes on from its name."""
@@ -34,6 +39,10 @@ class Library(ABC):
     def wrap(self, array: NDArray[Any]) -> Any:
         """The inverse of `view`. Nothing that it returns can write to a read-only array."""
 
+    def to_pickle(self, value: Any) -> Any:
+        """What to pickle for one of its arrays inside an object."""
+        return value
+
     def __reduce__(self) -> Any:
         return named, (self.name,)
 
@@ -46,22 +55,21 @@ class _Torch(Library):
         if not value.is_cpu:
             raise _not_on_cpu(self.noun, value.device, ".cpu()")
         if value.requires_grad and torch.is_grad_enabled():
-            raise ForeignArrayError(
-                "is a torch tensor that requires a gradient, and none would flow back to it. "
-                "Pass its .detach(), or make the call under torch.no_grad()."
-            )
+            raise ForeignArrayError(_NO_GRADIENT)
         if value.layout != torch.strided:
             raise ForeignArrayError("is a sparse torch tensor. Pass its .to_dense().")
-        if value.is_conj() or value.is_neg():  # its memory holds other values than it shows
-            resolved = self.view(value.resolve_conj().resolve_neg())
-            resolved.setflags(write=False)
-            return resolved
+        is_lazy = value.is_conj() or value.is_neg()  # its memory holds other values than it shows
+        value = value.resolve_conj().resolve_neg() if is_lazy else value
         value = value.detach() if value.requires_grad else value
         name = str(value.dtype).removeprefix("torch.")
-        if not name.startswith(("bfloat", "float8")):
-            return np.from_dlpack(value)
-        bits = value.view(getattr(torch, f"int{8 * value.itemsize}"))
-        return np.from_dlpack(bits).view(small_float(name))
+        if name.startswith(("bfloat", "float8")):
+            bits = value.view(getattr(torch, f"int{8 * value.itemsize}"))
+            array = np.from_dlpack(bits).view(small_float(name))
+        else:
+            array = np.from_dlpack(value)
+        if is_lazy or (0 in array.strides and not array.flags.forc):  # or it is expanded
+            array.setflags(write=False)
+        return array
 
     def wrap(self, array: NDArray[Any]) -> Any:
         torch = importlib.import_module("torch")
@@ -71,11 +79,27 @@ class _Torch(Library):
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return bits.view(getattr(torch, array.dtype.name))
 
+    def to_pickle(self, value: Any) -> Any:
+        torch = sys.modules["torch"]
+        if value.grad_fn is not None and torch.is_grad_enabled():
+            raise ForeignArrayError(_NO_GRADIENT)
+        is_plain = type(value) is torch.Tensor and value.layout == torch.strided
+        # Torch pickles all the memory that a view lies in.
+        is_view = is_plain and value.untyped_storage().nbytes() > value.nbytes
+        return value.clone() if is_view and not value.requires_grad else value
+
 
 class _Jax(Library):
     name, array_type, noun, is_mutable = "jax", "Array", "JAX array", False
 
     def view(self, value: Any) -> NDArray[Any]:
+        jax = sys.modules["jax"]
+        if isinstance(value, jax.core.Tracer):
+            raise ForeignArrayError(
+                "is being traced by JAX, and has no values yet. Make the call outside jit and grad."
+            )
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            raise ForeignArrayError("is a JAX random key. Pass jax.random.key_data(...) of it.")
         for device in value.devices():
             if device.platform != "cpu":
                 raise _not_on_cpu(self.noun, device, "jax.device_get(...)")

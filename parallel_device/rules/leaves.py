@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from device_thread import checks
 from device_thread.errors import InvalidArgumentError
 from parallel_device.rules import foreign, text
+from parallel_device.rules.containers import NAMESPACE
 from parallel_device.rules.phantom import Phantom
 
 Array: TypeAlias = NDArray[Any]
@@ -83,9 +84,10 @@ def as_leaf(value: Any) -> Leaf:
             return foreign.as_numpy(value)
         except foreign.ForeignArrayError as refusal:
             raise UnfitLeafError(str(refusal)) from None
-    shown = checks.shown(value).partition("\n")[0]
+    shown = checks.shown(value)
+    shown = "" if "\n" in shown else f"{shown}, "  # such as a table
     raise UnfitLeafError(
-        f"is {shown}, of type {type(value).__name__}, and not an array or a scalar. "
+        f"is {shown}of type {type(value).__name__}, and not an array or a scalar. "
         + _remedy(type(value))
     )
 
@@ -96,8 +98,11 @@ def _remedy(kind: type) -> str:
     if hasattr(kind, "toarray"):  # sparse, and `np.asarray` would only wrap it
         return f"Pass its .toarray(). {_OBJECTS}"
     if hasattr(kind, "__array__") or issubclass(kind, range | bytearray | memoryview):
-        return "Convert it with np.asarray."
-    return _OBJECTS
+        return f"Convert it with np.asarray. {_OBJECTS}"
+    return (
+        f"{_OBJECTS} To make a class of your own a tree, call "
+        f'optree.register_pytree_node(cls, flatten, unflatten, namespace="{NAMESPACE}").'
+    )
 
 
 def is_phantom(leaf: Leaf) -> bool:

@@ -6,6 +6,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from device_thread.errors import InvalidArgumentError, brief
+from parallel_device.rules import foreign
 from parallel_device.rules.leaves import DeviceLocal, UnfitLeafError
 
 _CODE = (type, FunctionType, ModuleType)
@@ -27,6 +28,8 @@ class Pickled:
             pickler.dump(value)
         except (UnfitLeafError, MemoryError):
             raise
+        except foreign.ForeignArrayError as refusal:
+            raise UnfitLeafError(f"has a part that {refusal}") from None
         except Exception as error:
             raise UnfitLeafError(
                 f"is a {self._type} that cannot be copied to another device, because it cannot be "
@@ -58,7 +61,7 @@ def pickled(value: Any, name: str) -> Pickled:
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, 5)
+        super().__init__(file, 4)  # with 5, the copy of a read-only array would be read-only
         self.code: dict[int, Any] = {}
 
     def persistent_id(self, value: Any) -> int | None:
@@ -68,7 +71,13 @@ class _Pickler(pickle.Pickler):
         return id(value)
 
     def reducer_override(self, value: Any) -> Any:
-        return (_itself, (value._here(),)) if isinstance(value, DeviceLocal) else NotImplemented
+        if isinstance(value, DeviceLocal):
+            return _itself, (value._here(),)
+        if (library := foreign.library_of(value)) and (
+            fit := library.to_pickle(value)
+        ) is not value:
+            return _itself, (fit,)
+        return NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):

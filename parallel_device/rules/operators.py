@@ -69,6 +69,10 @@ TABLE = {
         Operator("np.logaddexp2", np.logaddexp2, None, "biuf"),
     )
 }
+_OF_ONE_VALUE = (
+    *(sum, any, all, math.prod, np.sum, np.prod, np.min, np.max, np.amin, np.amax, np.mean),
+    *(np.any, np.all, np.nansum, np.nanprod, np.nanmin, np.nanmax, np.nanmean, np.concatenate),
+)
 
 
 def checked_operator(op: Any, names: Collection[str] = NAMED) -> Operator:
@@ -84,6 +88,11 @@ def checked_operator(op: Any, names: Collection[str] = NAMED) -> Operator:
         name = op.__name__
         name = f"np.{name}" if vars(np).get(name) is op else f"ufunc {name}"
         return TABLE.get(name) or Operator(name, op)
+    if any(op is each for each in _OF_ONE_VALUE):
+        raise InvalidArgumentError(
+            f"op is the function {op.__name__}, which reduces one value and would misread the "
+            f"second. Pass one of {', '.join(map(repr, names))}, in quotes, or a ufunc."
+        )
     if callable(op):
         name, code = _identity(op)
         return Operator(name, op, code=code)

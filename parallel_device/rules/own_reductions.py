@@ -69,8 +69,12 @@ class Scan(AllReduce):
     name = "scan"
 
     def compute(self, column: Sequence[Leaf], plan: None, computation: Computation) -> list[Leaf]:
-        totals = itertools.accumulate(_values(column), _function(computation))
-        return [self._kept(total, column[0]) for total in totals]
+        function, (total, *others) = _function(computation), _values(column)
+        prefixes = [self._kept(total, column[0])]
+        for value in others:  # `accumulate` would take the function's `StopIteration` for its end
+            total = function(total, value)
+            prefixes.append(self._kept(total, column[0]))
+        return prefixes
 
 
 @dataclass(frozen=True, slots=True)

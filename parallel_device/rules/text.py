@@ -13,6 +13,12 @@ def is_text(leaf: Any, kind: str) -> bool:
     return hasattr(leaf, "dtype") and bool(leaf.dtype.kind == kind)
 
 
+def differ_in_width(column: Sequence[Any]) -> bool:
+    """Whether the leaves are all text, and `dtype_for` may be wider than some array's."""
+    is_all_text = any(all(is_text(leaf, kind) for leaf in column) for kind in "US")
+    return is_all_text and len({getattr(leaf, "dtype", None) for leaf in column}) > 1
+
+
 def dtype_for(column: Sequence[Any]) -> np.dtype[Any]:
     """The dtype that holds every character of these leaves, which `is_text` of one kind."""
     scalars = [leaf for leaf in column if isinstance(leaf, str | bytes)]
@@ -34,4 +40,4 @@ def fits(scalar: str | bytes, dtype: np.dtype[Any]) -> bool:
 
 def holds_only_bytes(array: Any) -> bool:
     """Whether an object array is such as `dtype_for` asks for. Its elements cannot change."""
-    return bool(array.size) and all(isinstance(each, bytes) for each in array.flat)
+    return all(isinstance(each, bytes) for each in array.flat)

@@ -200,7 +200,7 @@ def describe_tree(structure: Structure, leaves: Sequence[Leaf]) -> str:
     if structure is None:
         return describe(leaves[0])
     text = str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
-    text = text.removesuffix(f", namespace={NAMESPACE!r}")
+    text = text.removesuffix(f", namespace={NAMESPACE!r}").replace("(_EnumDict[", "(dict[")
     return re.sub(r"CustomTreeNode\((\w+)(?:\[None\], )?", r"\1(", text)
 
 

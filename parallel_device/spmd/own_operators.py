@@ -1,6 +1,6 @@
 """Posting a reduction whose operator is the user's own code."""
 
-from functools import partial
+import contextvars
 from typing import Any
 
 from parallel_device.rules.objects import pickled
@@ -21,7 +21,8 @@ def post(
     """As `call.post`. Whichever member computes the total calls the operator."""
     rule = kind(operator.name, operator.code or operator.name, *options)
     offer = call.offer(rule, pickled(x, "x") if operator.takes_objects else x)
-    offer.function = partial(_apply, rule.name, operator)
+    context = contextvars.copy_context()  # or the precision of a `Decimal`, say, would be lost
+    offer.function = lambda a, b: context.run(_apply, rule.name, operator, a, b)
     return call.meet(offer)
 
 

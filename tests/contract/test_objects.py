@@ -71,6 +71,8 @@ def test_objects_are_freed_with_their_handle(make_device, fails):
     else:
         handle = device.create(make, references)
         assert device.collect(lambda own: own[0]() is not None, references) == [True, True]
+        with pytest.raises(ZeroDivisionError):
+            device.execute(lambda own: 1 / 0, handle)
         del handle
     device.execute(pdev.barrier)
     assert device.collect(lambda own: freeing.is_freed(own[0]), references) == [True, True]

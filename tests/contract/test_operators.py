@@ -1,6 +1,7 @@
 """Ufuncs and users' functions as the `op` of a reduction."""
 
 import collections
+import decimal
 import functools
 import itertools
 import operator
@@ -88,6 +89,19 @@ def test_a_function_that_works_in_place_spoils_nothing(make_device):
     assert make_device(2).collect(step) == [([0], [0], total), ([1], [0, 1], total)]
 
 
+def test_a_function_may_write_to_its_copy_of_a_read_only_array(make_device):
+    device = make_device(2)
+    assert device.collect(pdev.all_reduce, device.split(np.arange(1, 3)), operator.iadd) == [3, 3]
+
+
+def test_a_function_runs_in_its_devices_context(make_device):
+    def step():
+        with decimal.localcontext(prec=50):
+            return pdev.all_reduce(decimal.Decimal(10**30 + 1), operator.add)
+
+    assert make_device(2).collect(step) == [2 * 10**30 + 2] * 2
+
+
 def test_functions_agree_if_their_code_does(make_device):
     def step(second):
         first = lambda a, b: a + b if a not in {"x", "y"} else a  # noqa: E731
@@ -121,6 +135,8 @@ def test_an_operators_exception_is_the_steps_error(make_device, start):
         device.execute(step, 0, lambda a, b: a // b)
     with pytest.raises(ValueError, match="negative integer powers"):
         device.execute(step, np.full(50_000, -1), np.power)
+    with pytest.raises(StopIteration):
+        device.execute(pdev.scan, 0, lambda a, b: next(iter(())))
     assert device.collect(step, 1, lambda a, b: a // b) == [1, 1, 1]
 
 
@@ -136,6 +152,8 @@ def test_unfit_operators_are_explained(make_device):
         (lambda: pdev.all_reduce(1.0, np.sqrt), "sqrt makes 1 of 1"),
         (lambda: pdev.all_reduce(1.0, np.bitwise_or), "no np.bitwise_or. Pass integers"),
         (lambda: pdev.all_reduce(1.0, "np.add"), "a ufunc, or a function"),
+        (lambda: pdev.all_reduce(np.ones(2), sum), "function sum, .* 'sum', .* in quotes"),
+        (lambda: pdev.all_reduce(0, np.min), "function a?min, "),
         (lambda: pdev.all_reduce(np.ones(1), max, out=np.ones(1)), "Pass no out"),
         (lambda: pdev.all_reduce(1, lambda a, b: (x for x in ())), "result of op is a generator"),
         (lambda: pdev.reduce_scatter(1, max), "result of op is a scalar"),

@@ -203,9 +203,44 @@ def test_devices_follow_the_hosts_choice_of_64_bits(make_device):
     assert device.collect(lambda: jnp.zeros(()).itemsize) == [4, 4]
 
 
-def test_a_jax_array_is_no_buffer(make_device):
-    with pytest.raises(pdev.InvalidArgumentError, match="out must be a writable array"):
-        make_device(2).execute(lambda: pdev.all_reduce(np.ones(1, "f4"), out=jnp.ones(1)))
+def test_what_cannot_be_written_is_no_buffer(make_device):
+    device = make_device(2)
+
+    def step(make):
+        return pdev.all_reduce(torch.arange(2.0), out=make()).tolist()
+
+    for make in lambda: jnp.ones(2), lambda: torch.ones(1).expand(2):
+        with pytest.raises(pdev.InvalidArgumentError, match=r"out cannot be written.*clone"):
+            device.execute(step, make)
+    assert device.collect(step, lambda: torch.ones(1).expand(2).clone()) == [[0, 2]] * 2
+
+
+def test_the_advice_for_an_unfit_jax_array_works(make_device):
+    device = make_device(2)
+    with pytest.raises(pdev.InvalidArgumentError, match="outside jit"):
+        device.execute(lambda: jax.jit(lambda x: pdev.all_reduce(x))(1.0))
+    with pytest.raises(pdev.InvalidArgumentError, match="key_data"):
+        device.execute(lambda: pdev.broadcast(jax.random.key(7)))
+    keys = device.collect(lambda: pdev.broadcast(jax.random.key_data(jax.random.key(7))).tolist())
+    assert keys == [[0, 7]] * 2
+
+
+@each_kind
+def test_numpys_operations_on_a_tensor_keep_the_kind(make_device, make):
+    device, x = make_device(2), make([1.0, 2.0, 3.0, 4.0])
+    t = device.split(x)
+    result = device.concatenate(np.maximum(t + t, t.max())[::-1].astype(t.dtype))
+    assert kind(result) == kind(x) and values(result).tolist() == [4, 2, 8, 6]
+    assert device.unpack(t.size) == [2, 2]
+
+
+def test_a_torch_tensor_inside_an_object_is_copied_alone_and_loses_no_gradient(make_device):
+    device = make_device(2)
+    gathered = device.collect(lambda: pdev.all_gather_object(torch.ones(1000)[:1]))[0]
+    assert [each.untyped_storage().nbytes() for each in gathered] == [4, 4]
+    with pytest.raises(pdev.InvalidArgumentError, match="detach"):
+        device.execute(lambda: pdev.all_reduce(2 * torch.ones(1, requires_grad=True), operator.add))
+    assert device.collect(lambda: pdev.shift(torch.nn.Linear(1, 3)).out_features) == [3, 3]
 
 
 def test_a_function_reduces_torch_tensors_as_they_are(make_device):

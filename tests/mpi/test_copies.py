@@ -294,3 +294,10 @@ def test_a_function_that_cannot_travel_to_a_sibling_is_named(device):
 def test_a_class_that_only_the_host_has_registered_is_a_tree_in_the_workers(device):
     batch = pdev.register_dataclass(ImportableBatch)(np.arange(2))
     assert device.collect(lambda x: pdev.all_reduce(x).images, device.split(batch)) == [1, 1]
+
+
+def test_a_created_file_is_written_out_when_the_device_closes(tmp_path):
+    with MpiDevice(1) as device:
+        file = device.create(open, tmp_path / "log", "w")
+        device.execute(lambda own: own.write("hello"), file)
+    assert (tmp_path / "log").read_text() == "hello"

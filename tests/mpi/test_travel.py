@@ -100,6 +100,7 @@ def test_an_exception_that_cannot_be_pickled_keeps_its_class_traceback_and_cause
     assert (error.code, type(error.__cause__)) == (7, KeyError)
     assert traceback.extract_tb(error.__traceback__)[-1].line.startswith("raise AwkwardError")
     assert traceback.extract_tb(error.__cause__.__traceback__)[-1].line == 'return {}["key"]'
+    assert traceback.extract_tb(error.__traceback__)[-1].colno is None  # or it would be wrong
 
 
 def test_the_members_of_an_exception_group_keep_their_tracebacks(device):

@@ -86,9 +86,10 @@ def for_leaves(layout: Any, structure: trees.Structure, count: int) -> list[Layo
     except InvalidArgumentError:
         raise
     except ValueError:
+        x = "one array" if structure is None else trees.describe_tree(structure, [])
         raise InvalidArgumentError(
             f"layout is {checks.shown(layout)}, which does not have the containers and keys of x, "
-            f"{trees.describe_tree(structure, ['an array'])}. Give it those, or give one layout."
+            f'{x}. Give it those, or give one layout, such as pdev.Split({{"dp": 0}}).'
         ) from None
     return [found[index] for index in range(count)]
 

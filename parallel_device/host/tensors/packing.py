@@ -11,7 +11,7 @@ from device_thread import checks
 from device_thread.errors import InvalidArgumentError, MismatchError
 from parallel_device.host.core import Core
 from parallel_device.host.tensors.tensor import ParallelTensor, localized, make_tensor
-from parallel_device.rules import agreement, arrays, foreign, trees
+from parallel_device.rules import agreement, arrays, foreign, text, trees
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.foreign import Library
 from parallel_device.rules.leaves import SCALARS, Array, UnfitLeafError, as_leaf, read_only
@@ -48,8 +48,8 @@ def pack_results(core: Core, results: Sequence[Any]) -> Any:
             return make_tensor(core, list(map(read_only, results)))
         return _zip(core, results, "result", returned=True)
     except DisagreementError as disagreement:
-        text = _explain(core, disagreement, " of their results")
-        raise MismatchError(text + _USE_COLLECT) from None
+        explanation = _explain(core, disagreement, " of their results")
+        raise MismatchError(explanation + _USE_COLLECT) from None
 
 
 def unpack(core: Core, tree: Any, *, fetch: bool = True) -> list[Any]:
@@ -98,6 +98,8 @@ def tensor_of(core: Core, column: Sequence[Any], copy: bool = False) -> Parallel
         return make_tensor(core, list(map(seal, column)))
     if (library := _common_library(column)) is not None:
         column = list(map(as_leaf, column))
+    if text.differ_in_width(column):
+        column = core.storage.fetch(tuple(column))  # to be widened
     parts: Sequence[Any] = agreement.as_arrays(agreement.same_dtype(column))
     held = [x if type(x) is ParallelTensor else borrowed(x, library, copy) for x in parts]
     return make_tensor(core, held, library)

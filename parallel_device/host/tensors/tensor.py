@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -13,8 +14,8 @@ from device_thread.errors import InvalidArgumentError, ParallelDeviceError
 from parallel_device.host.core import Core
 from parallel_device.host.tensors.operations import Operations, TensorUseError, in_place_error
 from parallel_device.rules import trees
-from parallel_device.rules.foreign import Library
-from parallel_device.rules.leaves import Array, UnfitLeafError
+from parallel_device.rules.foreign import Library, library_of
+from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf
 from parallel_device.rules.phantom import Phantom
 from parallel_device.runtime.step import this_thread
 
@@ -195,6 +196,8 @@ class ParallelTensor(Operations):
             raise refusal
         if kwargs and kwargs.get("out") is not None:
             raise in_place_error(f"{name} with out=, or as in `array += t`,")
+        if self._library is not None:
+            fn = partial(_through_numpy, self._library, fn)
         return core.run(name, fn, *args, kwargs=kwargs)
 
     def _local_rank(self) -> int | None:
@@ -258,6 +261,17 @@ def localized(value: Any) -> Any:
     while type(value) is ParallelTensor and (rank := value._local_rank()) is not None:
         value = value._in_kind(value._components[rank])
     return value
+
+
+def _through_numpy(library: Library, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call NumPy's `fn` on its views of the arguments, and give arrays of `library` back."""
+    given, structure = trees.flatten((args, kwargs))
+    args, kwargs = trees.unflatten(structure, [as_leaf(x) if library_of(x) else x for x in given])
+    results, structure = trees.flatten(fn(*args, **kwargs))
+    for index, result in enumerate(results):
+        if isinstance(result, np.ndarray | np.generic):
+            results[index] = library.wrap(np.require(result, requirements="C"))
+    return trees.unflatten(structure, results)
 
 
 def is_same(a: Any, b: Any) -> bool:

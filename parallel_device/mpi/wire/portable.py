@@ -1,10 +1,11 @@
 """Errors, lines and calls in forms that can cross to another process."""
 
+import ast
 import contextlib
 import traceback
 from collections import deque
 from dataclasses import dataclass, field
-from types import FrameType, TracebackType
+from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -78,13 +79,19 @@ class _Frame(NamedTuple):
         return cls(*names, min(code.co_firstlineno, line or 0), line or 0, module)
 
     def rebuild(self) -> TracebackType:
-        """Only running code makes a frame, so this runs a stand-in that raises on the same line."""
-        code = compile("\n" * (self.line - self.first_line) + "raise Exception", self.file, "exec")
-        code = code.replace(
-            co_name=self.name, co_qualname=self.qualified_name, co_firstlineno=self.first_line
-        )
+        """Only running code makes a frame, so this runs a stand-in that raises on the same line.
+
+        It is a generator, whose frame does not keep its callers, and so the error, alive.
+        """
+        module = ast.parse("def stand_in(): raise Exception; yield")
+        for node in cast(Any, ast.walk(module)):
+            node.lineno = node.end_lineno = self.line
+            node.col_offset = node.end_col_offset = -1  # unknown, so that nothing is underlined
+        module.body[0].lineno = self.first_line
+        code = compile(module, self.file, "exec").co_consts[0]
+        code = code.replace(co_name=self.name, co_qualname=self.qualified_name)
         try:
-            exec(code, dict(self.module), {})
+            next(FunctionType(code, dict(self.module))())
         except Exception as error:
             return cast(TracebackType, cast(TracebackType, error.__traceback__).tb_next)
         raise AssertionError("the stand-in did not raise")

@@ -1,11 +1,13 @@
 """The program of each MPI rank: connect to the host, and do as it says until it hangs up."""
 
+import gc
 import os
 import signal
 
-from parallel_device.mpi.worker import breakage, joining
+from parallel_device.mpi.worker import breakage, joining, store
 from parallel_device.mpi.worker.worker import Worker
 
+_FREE_SECONDS = 2.0
 _FINALIZE_SECONDS = 1.0
 
 
@@ -16,9 +18,12 @@ def main() -> None:
     try:
         worker = Worker(joining.join(MPI.COMM_WORLD), MPI)
         worker.serve()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # no thread could end what follows
+        signal.setitimer(signal.ITIMER_REAL, _FREE_SECONDS)
+        store.held.clear()  # so that a file that `create` has opened is written out
+        gc.collect()
         if not worker.executions:
-            # This waits for the other ranks, which may be gone. No thread could end it.
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            # This waits for the other ranks, which may be gone.
             signal.setitimer(signal.ITIMER_REAL, _FINALIZE_SECONDS)
             worker.progress.finish()
             MPI.Finalize()

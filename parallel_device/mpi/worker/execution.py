@@ -149,8 +149,7 @@ def _to_keep(leaf: Any, rank: int) -> tuple[Handle, Any] | None:
     if type(leaf) is Kept:
         return Handle((), np.dtype(object), rank, next(_keys)), leaf.value
     if type(leaf) is np.ndarray:
-        # Text goes to the host, which may have to widen it.
-        if leaf.nbytes > _KEPT_BYTES and not leaf.dtype.hasobject and leaf.dtype.kind not in "SU":
+        if leaf.nbytes > _KEPT_BYTES and not leaf.dtype.hasobject:
             return Handle(leaf.shape, leaf.dtype, rank, next(_keys)), read_only(leaf)
     elif (library := library_of(leaf)) is not None:
         with contextlib.suppress(UnfitLeafError):  # the host says what is wrong with it
