@@ -30,8 +30,8 @@ from parallel_device.rules.topology import Topology
 _GENERATORS = np.random.BitGenerator, np.random.RandomState, np.random.SeedSequence, random.Random
 _DREW = (
     "device code drew from a random generator that it got from the host. On MPI each device gets "
-    "a fresh copy in each step, so devices and steps repeat the same numbers. Use pdev.rng(), or "
-    "make a generator in device code. In a chunk of map, seed it from a column of seeds."
+    "a fresh copy in each step, so devices and steps repeat the same numbers. Use pdev.rng(), "
+    "which also works in a chunk or a task, or make a generator in device code."
 )
 _READ = (
     "device code used a file that the host has open. On MPI each device gets a fresh copy of its "

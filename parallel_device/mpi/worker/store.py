@@ -1,7 +1,7 @@
 """What a worker holds for its host. The host's pickles call these functions as they load."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -28,9 +28,7 @@ class WorkerCore(Core):
         self.storage = Storage()
         self.owner = weakref.ref(self)
 
-    def run(
-        self, call: str, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
-    ) -> NoReturn:
+    def run(self, call: str, fn: Callable[..., Any], *args: Any, **options: Any) -> NoReturn:
         raise FailedPreconditionError(
             f"{call} needs a step of the MpiDevice, which only the host can start. In a worker, "
             "use tensors and variables on the device's own thread."
