@@ -1,9 +1,10 @@
 """All that tensors, variables, `map` and checkpoints need of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from device_thread.cancellation import CancellationManager
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.backend import Storage
 
@@ -16,6 +17,8 @@ class Core(ABC):
 
     topology: Topology
     storage: Storage
+    maps: Iterator[int]
+    """Numbers the calls of `map`, `map_reduce` and `map_tasks`, for `rng()`. `next` is atomic."""
     owner: Callable[[], Any]
     """A weak reference to the device as users know it, which ends its threads when it is dropped.
 
@@ -24,7 +27,13 @@ class Core(ABC):
 
     @abstractmethod
     def run(
-        self, call: str, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
+        self,
+        call: str,
+        fn: Callable[..., Any],
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
     ) -> Any:
         """`execute` for the library's own steps, which take no step id. Messages name `call`."""
 

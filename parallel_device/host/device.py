@@ -1,6 +1,6 @@
 """`ParallelDevice`: the host's handle on a set of devices.
 
-What reads and writes files is imported when it is first used, since it would slow every start.
+Maps, checkpoints and trace files are imported when first used, since they would slow every start.
 """
 
 from __future__ import annotations
@@ -18,8 +18,6 @@ from loguru import logger
 from device_thread import checks
 from device_thread.cancellation import CancellationManager
 from device_thread.errors import InvalidArgumentError
-from parallel_device.host.map import chunks
-from parallel_device.host.map.results import Output, Total
 from parallel_device.host.steps.arguments import Placement, checked_placement
 from parallel_device.host.steps.device_core import DeviceCore
 from parallel_device.host.steps.runner import Runner
@@ -275,7 +273,7 @@ class ParallelDevice:
         __tracebackhide__ = True
         self._runner.async_wait(checks.time_limit(timeout, "timeout"))
 
-    # Mapping over rows
+    # Mapping
 
     def map(
         self,
@@ -284,41 +282,63 @@ class ParallelDevice:
         *arrays: Any,
         out: Any = None,
         chunk_rows: int | None = None,
+        halo: int = 0,
+        ragged: bool = False,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
         progress: bool = False,
     ) -> Any:
-        """Apply a row-wise `fn` to cache-sized chunks of `arrays`, and return host arrays.
+        """Apply a row-wise `fn` to cache-sized chunks of `arrays`, and join its results.
 
-        Idle devices take the next chunk, and the bits are the same on any number of devices. `out`
-        receives the result, and may be a memory map. `progress` draws a bar on a terminal.
-
-        >>> import numpy as np
-        >>> with ParallelDevice(2) as device:
-        ...     device.map(np.hypot, np.array([3, 5, 8]), np.array([4, 12, 15]))
-        array([ 5., 13., 17.])
+        Whatever has a length and row slices is read a chunk at a time, with the same bits on any
+        number of devices. `out` receives the result. With `halo`, `fn` also gets that many rows on
+        either side, whose results are dropped. With `ragged`, it may return any number of rows.
         """
+        from parallel_device.host.map import chunks
+
         __tracebackhide__ = True
-        cut = chunks.Chunks("map", arrays, chunk_rows)
-        return chunks.run(self._core, "map", fn, cut, Output(cut.rows, out, cut.inputs), progress)
+        work = chunks.mapping(fn, arrays, out, chunk_rows, halo, ragged)
+        return work.run(self._core, timeout, cancellation, progress)
 
     def map_reduce(
         self,
         fn: Callable[..., Any],
         /,
         *arrays: Any,
-        op: str = "sum",
+        op: str | Callable[[Any, Any], Any] = "sum",
         chunk_rows: int | None = None,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
         progress: bool = False,
     ) -> Any:
-        """As `map`, but fold the chunks' results in chunk order by "sum", "prod", "min" or "max".
+        """As `map`, but fold the chunks' results in chunk order.
 
-        >>> import numpy as np
-        >>> with ParallelDevice(2) as device:
-        ...     device.map_reduce(lambda x: np.bincount(x, minlength=3), np.arange(1000) % 3)
-        array([334, 333, 333])
+        `op` is "sum", "prod", "min", "max" or a ufunc, for each leaf, or a function of two results.
         """
+        from parallel_device.host.map import chunks
+
         __tracebackhide__ = True
-        cut = chunks.Chunks("map_reduce", arrays, chunk_rows)
-        return chunks.run(self._core, "map_reduce", fn, cut, Total(op), progress)
+        work = chunks.reducing(fn, arrays, op, chunk_rows)
+        return work.run(self._core, timeout, cancellation, progress)
+
+    def map_tasks(
+        self,
+        fn: Callable[..., T],
+        /,
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
+        progress: bool = False,
+    ) -> list[T]:
+        """`list(map(fn, *iterables))`, for any values. An idle device reads and runs the next task.
+
+        The first failure stops the rest, and is raised here with a note that names its task.
+        """
+        from parallel_device.host.map.tasks import Tasks
+
+        __tracebackhide__ = True
+        results: list[T] = Tasks(fn, iterables).run(self._core, timeout, cancellation, progress)
+        return results
 
     # State
 

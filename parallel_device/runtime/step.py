@@ -272,6 +272,7 @@ class Restriction(NamedTuple):
 
     inside: str
     any_device: bool = False  # it must also give the same result whichever device runs it
+    piece: tuple[int, int] | None = None  # the numbers of a map, and of its chunk or task
 
     def refusal(self, call: str) -> FailedPreconditionError:
         """The error for a call that is not allowed there."""

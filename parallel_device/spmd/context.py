@@ -12,8 +12,8 @@ from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.tracing.tracer import UNTRACED, tracer_of
 
 
-class Generators(dict[str | None, "np.random.Generator"]):
-    """A device's generators in this step: its own under `None`, and those of its groups."""
+class Generators(dict[tuple[int, ...], "np.random.Generator"]):
+    """A device's generators in this step, or in its current chunk or task, by their stream."""
 
 
 def rank(over: Over = None) -> int:
@@ -49,7 +49,8 @@ def rng(*, same_over: Over = None) -> "np.random.Generator":
     """This device's generator for this step, fixed by the seed, the step id and the rank.
 
     Members of the group `same_over` draw the same stream. Calling it again within a step gives
-    the same generator, which goes on from where it was.
+    the same generator, which goes on from where it was. In a chunk or task of a map, the stream is
+    fixed by the seed, the number of earlier maps and that chunk or task, whichever device runs it.
 
     >>> import parallel_device as pdev
     >>> with pdev.ParallelDevice(2, seed=0) as device:
@@ -58,18 +59,23 @@ def rng(*, same_over: Over = None) -> "np.random.Generator":
     >>> own[0] == own[1], same[0] == same[1]
     (False, True)
     """
-    member = identified_member("rng")
-    step = member.step
-    mesh = step.topology.mesh
-    group = None if same_over is None else mesh.group(member.rank, same_over, "same_over")
-    key = None if group is None else group.key
-    generators = member.feature(Generators)
-    if key not in generators:
-        stream = (0, member.rank) if group is None else (1, group.fingerprint)
-        number = 0 if step.id is None else step.id + 1
-        sequence = np.random.SeedSequence(step.config.seed, spawn_key=(*stream, number))
-        generators[key] = np.random.Generator(np.random.PCG64(sequence))
-    return generators[key]
+    member = current_member("rng")
+    step, generators = member.step, member.feature(Generators)
+    piece = member.restriction and member.restriction.piece
+    number = 0 if step.id is None else step.id + 1
+    if same_over is not None:
+        own = identified_member("rng(same_over=...)").rank
+        stream = 1, step.topology.mesh.group(own, same_over, "same_over").fingerprint, number
+    elif piece:
+        stream = 2, *piece
+    else:
+        stream = 0, identified_member("rng").rank, number
+    if stream not in generators:
+        if piece:
+            generators.clear()  # that of the device's previous piece
+        sequence = np.random.SeedSequence(step.config.seed, spawn_key=stream)
+        generators[stream] = np.random.Generator(np.random.PCG64(sequence))
+    return generators[stream]
 
 
 def check_cancelled() -> None:

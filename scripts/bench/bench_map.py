@@ -1,4 +1,4 @@
-"""`map`, k-means, memory maps and tracing."""
+"""`map`, k-means, memory maps, HDF5 and tracing."""
 
 import itertools
 import operator
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import h5py
 import joblib
 import numexpr
 import numpy as np
@@ -27,6 +28,7 @@ def rows():
         yield from expression(device)
         yield from kmeans(device, Path(folder))
         yield from memory_maps(device, Path(folder))
+        yield from hdf5(device, Path(folder))
         yield from tracing(device, Path(folder))
 
 
@@ -138,6 +140,30 @@ def memory_maps(device, folder, rows=500_000_000):
     show = "{:.1f} times".format
     row = figure("Its time for ten times the rows", growth(device.map), show, ("<", 13))
     yield row._replace(peer=f"NumPy: {show(growth(operator.call))}")
+
+
+def hdf5(device, folder, shape=(250_000, 1000)):
+    with h5py.File(folder / "data.h5", "w") as file:
+        source, target = (file.create_dataset(name, shape, np.float64) for name in "ab")
+        for part in pieces(len(source), 10_000):
+            source[part] = np.full((10_000, shape[1]), 4.0)
+
+        def with_dask(rows):
+            roots = np.sqrt(da.from_array(source, (rows, -1), name=False))
+            # h5py has a lock of its own, so dask needs none.
+            return lambda: da.store(roots, target, lock=False, num_workers=2)
+
+        calls = {
+            "ours": lambda: device.map(np.sqrt, source, out=target),
+            "dask": fastest(with_dask, [250, 1000, 4000]),
+        }
+        for call in calls.values():
+            target[-1] = 0
+            call()
+            assert (target[-1] == 2).all()
+        what = "`map` from one 2 GB HDF5 dataset to another"
+        yield versus(what, race({n: timed(call) for n, call in calls.items()}, 5), "dask", AHEAD)
+        yield figure("Allocated by it", peak_allocation(calls["ours"]), size, ("<", 64e6))
 
 
 def tracing(device, folder):

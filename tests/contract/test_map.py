@@ -177,7 +177,13 @@ def test_no_chunk_begins_after_a_failure(make_device, call):
 @both
 @pytest.mark.parametrize(
     "refused",
-    [pdev.rank, pdev.rng, pdev.barrier, pdev.recv, lambda: pdev.halo(np.ones(1))],
+    [
+        pdev.rank,
+        lambda: pdev.rng(same_over=[0, 1]),
+        pdev.barrier,
+        pdev.recv,
+        lambda: pdev.halo(np.ones(1)),
+    ],
 )
 def test_a_chunk_cannot_depend_on_its_device(make_device, call, refused):
     with pytest.raises(pdev.FailedPreconditionError, match=f"chunk of {call}"):

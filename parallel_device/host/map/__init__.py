@@ -1,1 +1,1 @@
-"""`map` and `map_reduce`."""
+"""`map`, `map_reduce` and `map_tasks`."""

@@ -1,127 +1,178 @@
-"""`map` and `map_reduce`: a row-wise function over chunks of host arrays."""
+"""`map` and `map_reduce`: a row-wise function over chunks of host data."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
 from device_thread import checks
-from device_thread.errors import Cancelled, InvalidArgumentError
-from parallel_device.host.core import Core
-from parallel_device.host.map.feed import Feed
-from parallel_device.host.map.results import Chunk, ChunkResults, Rows
-from parallel_device.host.progress import progress_bar
-from parallel_device.host.tensors.tensor import ParallelTensor, localized
+from device_thread.errors import InvalidArgumentError
+from parallel_device.host.map import sources
+from parallel_device.host.map.given_output import GivenOutput
+from parallel_device.host.map.kinds import Rows
+from parallel_device.host.map.output import NewOutput
+from parallel_device.host.map.results import ChunkResults
+from parallel_device.host.map.totals import total_for
+from parallel_device.host.map.work import Work
 from parallel_device.rules import trees
-from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe, read_only
-from parallel_device.runtime.call import Call, current_member
+from parallel_device.rules.foreign import Library
+from parallel_device.rules.leaves import UnfitLeafError
 from parallel_device.runtime.failures import outcomes
-from parallel_device.runtime.step import Restriction
-from parallel_device.runtime.tracing.tracer import UNTRACED, tracer_of
 
 CHUNK_BYTES = 1 << 20
 """Of the widest input. Larger chunks leave the cache, and smaller ones fight for the GIL."""
 MIN_CHUNKS = 64
 """So that short inputs keep every device busy. It cannot depend on how many there are."""
+MIN_HALOS = 4
+"""A chunk is at least so many halos long, or most of the work would be dropped."""
 
 
-class Chunks:
+def mapping(
+    fn: Callable[..., Any], arrays: Sequence[Any], out: Any, size: Any, halo: Any, ragged: bool
+) -> Work:
+    """The work of `map`, with its arguments checked."""
+    halo = checks.integer(halo, "halo", least=0)
+    if ragged and halo:
+        raise InvalidArgumentError(
+            "map cannot take both halo= and ragged=True, because it could not tell which rows of a "
+            "result to drop. Map with halo= to a mask first, and then filter by that."
+        )
+    if ragged and out is not None:
+        raise InvalidArgumentError(
+            "map cannot take both out= and ragged=True, because the number of rows is not known "
+            "beforehand. Drop out=, and use the result."
+        )
+    inputs = Inputs("map", arrays, size, halo)
+    if out is None:
+        return Chunks(fn, inputs, NewOutput(inputs.rows, ragged))
+    in_memory = [each.value for each in inputs.sources if type(each) is sources.InMemory]
+    return Chunks(fn, inputs, GivenOutput(out, inputs.rows, in_memory, halo))
+
+
+def reducing(fn: Callable[..., Any], arrays: Sequence[Any], op: Any, size: Any) -> Work:
+    """The work of `map_reduce`, with its arguments checked."""
+    return Chunks(fn, Inputs("map_reduce", arrays, size, 0), total_for(op))
+
+
+class Inputs:
     """The inputs of a map, and where they are cut. That depends on the data alone."""
 
-    def __init__(self, call: str, arrays: Sequence[Any], chunk_rows: int | None) -> None:
-        leaves, self._structure = trees.flatten_arrays(tuple(arrays))
+    def __init__(self, call: str, arrays: Sequence[Any], size: int | None, halo: int) -> None:
+        self.call = call
+        self._halo = halo
+        leaves, self.structure = trees.flatten_arrays(tuple(arrays), "arrays")
         if not leaves:
             raise InvalidArgumentError(f"{call} needs at least one array after the function")
-        self.inputs: list[Array] = []
+        found: list[sources.Source] = []
+        widest = 1
         try:
             for leaf in leaves:
-                self.inputs.append(_with_rows(leaf))
-                if len(self.inputs[-1]) != len(self.inputs[0]):
+                source = sources.source_of(leaf)
+                if found and source.rows != found[0].rows:
                     raise UnfitLeafError(
-                        f"has {len(self.inputs.pop())} rows, but {self.name(0)} has "
-                        f"{len(self.inputs[0])}. All arrays must have the same number of rows. "
-                        "To give every chunk a whole array, let the function capture it."
+                        f"has {source.rows} rows, but {self._name(0)} has {found[0].rows}. All "
+                        "arrays must have the same number of rows. To give every chunk a whole "
+                        "array, let the function capture it."
                     )
-        except UnfitLeafError as unfit:
-            where = self.name(len(self.inputs))
-            raise InvalidArgumentError(f"in {call}, {where} {unfit}") from None
-        self.rows = len(self.inputs[0])
-        if chunk_rows is None:
-            widest = max(x.itemsize * math.prod(x.shape[1:]) for x in self.inputs)
-            chunk_rows = max(1, min(CHUNK_BYTES // max(1, widest), self.rows // MIN_CHUNKS))
-        self._size = checks.integer(chunk_rows, "chunk_rows", least=1)
+                if size is None:
+                    widest = max(widest, source.row_bytes())
+                found.append(source)
+        except Exception as error:
+            self._blame(error, len(found), "the size")
+            raise
+        self.rows = found[0].rows
+        if size is None:
+            size = max(1, MIN_HALOS * halo, min(CHUNK_BYTES // widest, self.rows // MIN_CHUNKS))
+        self._size = checks.integer(size, "chunk_rows", least=1)
+        self.sources = [source.for_chunks_of(self._size) for source in found]
         # No rows make one empty chunk, from which the result takes its form.
         self.count = max(1, -(-self.rows // self._size))
-
-    def name(self, index: int) -> str:
-        """What messages call an input."""
-        return trees.path("arrays", self._structure, index)
 
     def bounds(self, index: int) -> Rows:
         """The rows of a chunk."""
         return Rows(index * self._size, min((index + 1) * self._size, self.rows))
 
-    def arguments(self, rows: Rows) -> Any:
-        """The function's arguments for a chunk."""
-        return trees.unflatten(self._structure, [x[rows.start : rows.stop] for x in self.inputs])
+    def window(self, rows: Rows) -> Rows:
+        """The rows that the function gets for a chunk."""
+        halo = self._halo
+        if not halo:
+            return rows
+        # A short chunk at either end gets more on its other side, since functions such as
+        # `np.convolve` go wrong on fewer rows than one whole window.
+        whole = 2 * halo + 1
+        start = min(rows.start - halo, self.rows - whole)
+        return Rows(max(0, start), min(max(rows.stop + halo, whole), self.rows))
 
-
-def run(
-    core: Core,
-    call: str,
-    fn: Callable[..., Any],
-    chunks: Chunks,
-    results: ChunkResults,
-    progress: bool,
-) -> Any:
-    """Have the devices work through the chunks in one step, and return what `results` made."""
-    __tracebackhide__ = True
-    checks.function(fn, "fn")
-    feed = Feed(chunks.count, core.topology.size, results.add if results.in_order else None)
-
-    def work_through() -> None:
-        member = current_member(call)
-        member.restriction = Restriction(f"a chunk of {call}", any_device=True)
-        tracer = tracer_of(member.step)
-        for index in feed.indices(member, call):
-            rows = chunks.bounds(index)
-            with Call(call) as point:
-                point.checkpoint()
-            with tracer.span(member.rank, "chunk", str(rows)) if tracer else UNTRACED:
-                chunk = Chunk.of(rows, compute(rows), copy=results.in_order)
-                if member.abandoned:  # the caller has `out` back
-                    raise Cancelled
-                if results.in_order:
-                    feed.hand_in(member, index, chunk)
-                else:
-                    results.add(chunk)
-                del chunk
-            advance(rows.stop - rows.start)
-
-    def compute(rows: Rows) -> Any:
+    def read(self, rows: Rows) -> list[Any]:
+        """These rows of each input."""
+        parts: list[Any] = []
         try:
-            return core.storage.delegate(fn, *chunks.arguments(rows))
+            for source in self.sources:
+                parts.append(source.read(rows))
         except Exception as error:
-            outcomes.add_note(error, f"Raised in {call}, on {rows} of {chunks.rows}")
+            self._blame(error, len(parts), rows)
             raise
+        return parts
 
-    with progress_bar(call, chunks.rows, shown=progress) as advance:
-        core.run(call, core.storage.coordinator(work_through))
-    return results.result()
+    def _name(self, index: int) -> str:
+        return trees.path("arrays", self.structure, index)
+
+    def _blame(self, error: Exception, index: int, what: object) -> None:
+        """Name the input at fault: in an error of our own, or in a note on the source's."""
+        if isinstance(error, UnfitLeafError):
+            raise InvalidArgumentError(f"in {self.call}, {self._name(index)} {error}") from None
+        outcomes.add_note(error, f"Raised in {self.call}, reading {what} of {self._name(index)}")
 
 
-def _with_rows(value: Any) -> Array:
-    value = localized(value)
-    if type(value) is ParallelTensor:
-        raise UnfitLeafError(
-            "is a ParallelTensor, but the chunks are cut from host arrays. "
-            "Pass device.concatenate(...) of it, or use execute."
-        )
-    leaf = as_leaf(value)
-    if np.ndim(leaf) == 0:
-        raise UnfitLeafError(
-            f"is {describe(leaf)}, which has no rows. A list of numbers is a tree; for an "
-            "array, use np.asarray. To give every chunk a constant, let the function capture it."
-        )
-    return read_only(leaf)
+class Chunks(Work):
+    """The chunks of `inputs`, whose results go to `results`."""
+
+    noun = "chunk"
+
+    def __init__(self, fn: Callable[..., Any], inputs: Inputs, results: ChunkResults) -> None:
+        checks.function(fn, "fn")
+        self._inputs = inputs
+        self._results = results
+        self.call, self.count, self.total = inputs.call, inputs.count, inputs.rows
+        self.reads_in_order = any(source.in_order for source in inputs.sources)
+        self.adds_in_order = results.in_order
+        libraries = {i: each.library for i, each in enumerate(inputs.sources) if each.library}
+        self.function = partial(_on_device, fn, inputs.structure, libraries, results.pack)
+
+    def read(self, index: int) -> Sequence[Any]:
+        inputs = self._inputs
+        return inputs.read(inputs.window(inputs.bounds(index)))
+
+    def name(self, index: int) -> str:
+        return str(self._inputs.bounds(index))
+
+    def describe(self, index: int, arguments: Sequence[Any]) -> str:
+        return f"{self.name(index)} of {self.total}"
+
+    def size(self, index: int) -> int:
+        start, stop = self._inputs.bounds(index)
+        return stop - start
+
+    def accept(self, index: int, result: Any) -> Any:
+        rows = self._inputs.bounds(index)
+        return self._results.accept(rows, self._inputs.window(rows), result)
+
+    def add(self, accepted: Any) -> None:
+        self._results.add(accepted)
+
+    def result(self) -> Any:
+        return self._results.result()
+
+
+def _on_device(
+    fn: Callable[..., Any],
+    structure: trees.Structure,
+    libraries: Mapping[int, Library],
+    pack: Callable[[Any], Any],
+    *parts: Any,
+) -> Any:
+    """Other libraries' arrays come and go as NumPy's, since torch pickles all of a view's base."""
+    __tracebackhide__ = True
+    leaves = list(parts)
+    for index, library in libraries.items():
+        leaves[index] = library.wrap(leaves[index])
+    return pack(fn(*trees.unflatten(structure, leaves)))

@@ -5,26 +5,45 @@ from typing import Any
 
 import numpy as np
 
-from device_thread.errors import InvalidArgumentError
+from device_thread.errors import InvalidArgumentError, MismatchError
+from parallel_device.host.map import kinds
+from parallel_device.host.map.kinds import Rows
+from parallel_device.host.map.output import Output
+from parallel_device.host.map.results import Chunk, Parts
 from parallel_device.rules import aliasing, trees
+from parallel_device.rules.foreign import library_of
 from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe
+from parallel_device.runtime.failures import outcomes
+
+_SHARED = "shares memory with another output. Give each its own array."
+_NO_OUT = "Drop out=, and use the result."
 
 
-class GivenOutput:
-    """An `out=` that has been checked against the inputs and their number of rows."""
+class GivenOutput(Output):
+    """An `out=` that has been checked against the inputs in memory, and their number of rows."""
 
-    def __init__(self, out: Any, rows: int, inputs: Sequence[Array]) -> None:
-        self.buffers, self.structure = trees.flatten_arrays(out)
-        for index, buffer in enumerate(self.buffers):
+    for_filters = "pass ragged=True in place of out="
+
+    def __init__(self, out: Any, rows: int, inputs: Sequence[Array], halo: int) -> None:
+        self._out = out
+        leaves, self._structure = trees.flatten_arrays(out, "out")
+        self._buffers: list[Any] = []
+        stores: dict[int, kinds.Store] = {}
+        for index, leaf in enumerate(leaves):
+            store = kinds.store_of(leaf)
             try:
-                _require_room(buffer, rows)
+                self._buffers.append(_buffer(leaf, store, rows))
             except UnfitLeafError as unfit:
                 raise self._refusal(index, str(unfit)) from None
-        self._book = aliasing.AddressBook(self.buffers)
+            if store is not None:
+                if any(store.identity == other.identity for other in stores.values()):
+                    raise self._refusal(index, _SHARED)
+                stores[index] = store
+        # A store has no address, so an array of no rows keeps its place.
+        arrays = [np.empty(0) if i in stores else x for i, x in enumerate(self._buffers)]
+        self._book = aliasing.AddressBook(arrays)
         if pair := self._book.first_overlap():
-            raise self._refusal(
-                pair[1], "shares memory with another output. Give each its own array."
-            )
+            raise self._refusal(pair[1], _SHARED)
         if spoilers := [index for x in inputs for index in self._over_other_rows(x)]:
             raise self._refusal(
                 min(spoilers),
@@ -32,28 +51,119 @@ class GivenOutput:
                 "Write to a separate array, or to the same rows.",
             )
         # Two maps of one file have different addresses, so the book cannot vouch for them.
-        foreign = [index for index, x in enumerate(self.buffers) if aliasing.owner(x) is None]
-        self._first_foreign = foreign[:1]
+        self._first_foreign = [i for i, x in enumerate(arrays) if aliasing.owner(x) is None][:1]
+        self.in_order = bool(halo or stores)
+        self._backlogs = [
+            _Backlog(buffer, 2 * halo, stores[index].write_band if index in stores else 1)
+            for index, buffer in enumerate(self._buffers if self.in_order else ())
+        ]
 
-    def may_alias(self, array: Array, *, before: int) -> bool:
+    def accept(self, rows: Rows, window: Rows, packed: Parts) -> Chunk:
+        chunk = super().accept(rows, window, packed)
+        if chunk.structure != self._structure:
+            raise chunk.other_structure("map", "out has", self._structure, self._buffers)
+        for index, leaf in enumerate(chunk.leaves):
+            _require_fit(chunk, index, self._buffers[index])
+            # It may also be a view of an input that an earlier output is about to overwrite.
+            if self.in_order or self._may_alias(leaf, before=index):
+                chunk.leaves[index] = leaf.copy()
+        return chunk
+
+    def add(self, chunk: Chunk) -> None:
+        start, stop = chunk.rows
+        for index, leaf in enumerate(chunk.leaves):
+            try:
+                if self.in_order:
+                    self._backlogs[index].add(leaf, stop)
+                else:
+                    self._buffers[index][start:stop] = leaf
+            except Exception as error:
+                where = trees.path("out", self._structure, index)
+                outcomes.add_note(error, f"Raised in map, writing {where} up to row {stop}")
+                raise
+
+    def result(self) -> Any:
+        return self._out
+
+    def _may_alias(self, array: Array, *, before: int) -> bool:
         """Whether writing the buffers ahead of the index `before` might change `array`."""
         suspects = (*self._first_foreign, *self._book.near(array))
-        return any(aliasing.may_alias(array, self.buffers[i]) for i in suspects if i < before)
+        return any(aliasing.may_alias(array, self._buffers[i]) for i in suspects if i < before)
 
     def _over_other_rows(self, x: Array) -> list[int]:
         # Writing row i over row i of an input is safe, since one chunk has both.
-        return [i for i in self._book.overlapping(x) if _crosses_rows(self.buffers[i], x)]
+        return [i for i in self._book.overlapping(x) if _crosses_rows(self._buffers[i], x)]
 
     def _refusal(self, index: int, reason: str) -> InvalidArgumentError:
-        return InvalidArgumentError(f"in map, {trees.path('out', self.structure, index)} {reason}")
+        return InvalidArgumentError(f"in map, {trees.path('out', self._structure, index)} {reason}")
 
 
-def _require_room(buffer: Any, rows: int) -> None:
-    if not isinstance(buffer, np.ndarray) or not buffer.flags.writeable:
-        raise UnfitLeafError("must be a writable array. Open a memory map with mode 'r+' or 'w+'.")
-    as_leaf(buffer)
-    if buffer.shape[:1] != (rows,):
-        raise UnfitLeafError(f"is {describe(buffer)}, but the inputs have {rows} rows.")
+class _Backlog:
+    """Rows that come in order, and are written only once no later chunk can touch them.
+
+    Those chunks read up to `reach` rows back, and the buffer may be an input in ways that nobody
+    can detect. A store rewrites a whole `band` to change a part of it, so each is written once.
+    The fields belong to the device that is adding.
+    """
+
+    def __init__(self, buffer: Any, reach: int, band: int) -> None:
+        self._buffer, self._rows = buffer, buffer.shape[0]
+        self._reach, self._band = reach, band
+        self._written = 0
+        self._parts: list[Array] = []
+
+    def add(self, part: Array, stop: int) -> None:
+        """Take the rows before `stop`."""
+        self._parts.append(part)
+        safe = stop if stop == self._rows else (stop - self._reach) // self._band * self._band
+        if (count := safe - self._written) > 0:
+            block = kinds.ARRAYS.join(self._parts) if len(self._parts) > 1 else part
+            self._buffer[self._written : safe] = block[:count]
+            self._written, self._parts = safe, [block[count:].copy()] if safe < stop else []
+
+
+def _buffer(value: Any, store: kinds.Store | None, rows: int) -> Any:
+    """What to write to for one leaf of `out`."""
+    if store is not None:
+        if not store.is_writable:
+            raise UnfitLeafError("is open only for reading. Open it with mode 'r+' or 'a'.")
+    else:
+        if (library := library_of(value)) is not None:
+            if not library.is_mutable:
+                raise UnfitLeafError(f"is a {library.noun}, which cannot be changed. {_NO_OUT}")
+            value = as_leaf(value)
+        if type(value) not in (np.ndarray, np.memmap, np.recarray):
+            raise UnfitLeafError(
+                "must be a writable array of NumPy, torch, h5py or zarr, and not of type "
+                f"{type(value).__name__}. {_NO_OUT}"
+            )
+        if not value.flags.writeable:
+            raise UnfitLeafError(
+                "must be a writable array. Pass a copy, or open a memory map with mode 'r+'."
+            )
+    if value.shape[:1] != (rows,):
+        raise UnfitLeafError(
+            f"is {describe(value)}, but the inputs have {rows} rows. Give it as many."
+        )
+    return value
+
+
+def _require_fit(chunk: Chunk, index: int, buffer: Any) -> None:
+    leaf = chunk.leaves[index]
+    kind = kinds.kind_of(leaf)
+    if kind is not None and kind is not kinds.ARRAYS:
+        raise MismatchError(
+            f"in map, {chunk.name(index)} is a {type(leaf).__name__}, but out holds plain arrays. "
+            f"Return its .{kind.as_array}, or drop out=."
+        )
+    dtype, room = leaf.dtype, buffer.dtype
+    is_shorter_text = dtype.kind == room.kind in "US" and dtype.itemsize <= room.itemsize
+    if (dtype != room and not is_shorter_text) or leaf.shape[1:] != buffer.shape[1:]:
+        raise MismatchError(
+            f"in map, {chunk.name(index)} has rows of {dtype}{list(leaf.shape[1:])}, but out has "
+            f"rows of {room}{list(buffer.shape[1:])}. Nothing is cast or broadcast to fit: convert "
+            "the result with astype, or make out of its dtype and trailing shape."
+        )
 
 
 def _crosses_rows(buffer: Array, x: Array) -> bool:

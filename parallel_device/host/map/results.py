@@ -1,174 +1,98 @@
-"""What becomes of the chunks' results: rows of an output, or terms of a total."""
+"""What becomes of the chunks' results, whether they are rows of an output or terms of a total."""
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError, MismatchError
-from parallel_device.host.map.given_output import GivenOutput
-from parallel_device.rules import agreement, arrays, folding, trees
-from parallel_device.rules.agreement import DisagreementError
-from parallel_device.rules.leaves import Array, Leaf, UnfitLeafError, describe
-from parallel_device.rules.operators import checked_operator
-from parallel_device.rules.rule import QUIET
+from parallel_device.host.map.kinds import Rows
+from parallel_device.rules import trees
+from parallel_device.rules.foreign import Library, library_of
+from parallel_device.rules.leaves import SIMPLE, DeviceLocal, UnfitLeafError
 from parallel_device.rules.trees import Structure
 
+Parts: TypeAlias = tuple[list[Any], Structure, dict[int, Library]]
+"""A result's leaves, its structure, and by index the library of those that were another's."""
 
-class Rows(NamedTuple):
-    """The bounds of a chunk."""
-
-    start: int
-    stop: int
-
-    def __str__(self) -> str:
-        return f"rows {self.start}:{self.stop}"
+_NO_GRADIENT = (
+    "is a torch tensor that requires a gradient, and none would flow back to it. Return its "
+    ".detach(), or use torch.no_grad() inside the function: the caller's does not reach a device."
+)
 
 
 class Chunk(NamedTuple):
     """One chunk's result, taken apart."""
 
     rows: Rows
-    leaves: list[Leaf]
+    leaves: list[Any]
     structure: Structure
+    libraries: dict[int, Library]
 
-    @classmethod
-    def of(cls, rows: Rows, result: Any, *, copy: bool) -> "Chunk":
-        """`copy` is for one that may have to wait, since the function may reuse its buffers."""
-        try:
-            leaves, structure = trees.flatten_data(result, "the result")
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"for {rows}, {error}") from None
-        return cls(rows, list(map(arrays.snapshot, leaves)) if copy else leaves, structure)
+    def name(self, index: int) -> str:
+        """What messages call a leaf."""
+        return f"{trees.path('the result', self.structure, index)} for {self.rows}"
+
+    def other_structure(
+        self, call: str, source: str, structure: Structure, leaves: list[Any], remedy: str = ""
+    ) -> MismatchError:
+        """The error if `source` has other containers."""
+        return MismatchError(
+            f"in {call}, the result for {self.rows} is {_tree(self.structure, self.leaves)}, but "
+            f"{source} {_tree(structure, leaves)}. Every chunk must return the same containers "
+            f"and keys.{remedy}"
+        )
 
 
 class ChunkResults(ABC):
     """Takes in each chunk's result."""
 
-    in_order: ClassVar[bool]
+    in_order: bool
     """Whether `add` must be called in chunk order, and by one device at a time."""
 
+    @staticmethod
     @abstractmethod
-    def add(self, chunk: Chunk) -> None:
-        """Check and take in one chunk's result."""
+    def pack(result: Any) -> Any:
+        """On the device, put what the function has returned into the form that `accept` takes."""
+
+    @abstractmethod
+    def accept(self, rows: Rows, window: Rows, packed: Any) -> Any:
+        """What `add` is to get for `rows`, for which the function was given `window`.
+
+        If that may have to wait, it is a copy, since the function may reuse its buffers.
+        """
+
+    @abstractmethod
+    def add(self, accepted: Any, /) -> None:
+        """Check a chunk against the others, and take it in."""
 
     @abstractmethod
     def result(self) -> Any:
         """What the caller gets, once every chunk is in."""
 
 
-class Output(ChunkResults):
-    """The arrays that `map` fills. Without `out=`, the first result decides their form."""
-
-    in_order = False
-
-    def __init__(self, rows: int, out: Any, inputs: Sequence[Array]) -> None:
-        self._rows = rows
-        self._out = out
-        self._lock = threading.Lock()  # guards the making of `_form`
-        # The arrays, their structure, and what messages call the source of their form.
-        self._form: tuple[list[Array], Structure, str] | None = None
-        self._given: GivenOutput | None = None
-        if out is not None:
-            self._given = GivenOutput(out, rows, inputs)
-            self._form = self._given.buffers, self._given.structure, "out has"
-
-    def add(self, chunk: Chunk) -> None:
-        rows, leaves, structure = chunk
-        if not leaves:
-            raise InvalidArgumentError(
-                f"in map, the function returned no array for {rows}. It must return its rows."
-            )
-        for index, leaf in enumerate(leaves):
-            if agreement.shape(leaf)[:1] != (rows.stop - rows.start,):
-                raise MismatchError(
-                    f"in map, {trees.path('the result', structure, index)} for {rows} is "
-                    f"{describe(leaf)}, not an array of {rows.stop - rows.start} rows. The "
-                    "function must return one row for each row. To combine rows, use map_reduce."
-                    + trees.asarray_hint(structure, leaves)
-                )
-        buffers, expected, source = self._form or self._allocate(rows, leaves, structure)
-        _require_structure("map", rows, (leaves, structure), source, (buffers, expected))
-        for index, (leaf, buffer) in enumerate(zip(leaves, buffers, strict=True)):
-            if leaf.dtype != buffer.dtype or leaf.shape[1:] != buffer.shape[1:]:
-                raise MismatchError(
-                    f"in map, {trees.path('the result', structure, index)} for {rows} has rows of "
-                    f"{_describe_row(leaf)}, but {source} rows of {_describe_row(buffer)}. "
-                    "Nothing is cast or broadcast to fit: return one dtype and trailing shape."
-                )
-            # It may be a view of an input that an earlier output is about to overwrite.
-            if self._given and self._given.may_alias(leaf, before=index):
-                leaves[index] = leaf.copy()
-        for leaf, buffer in zip(leaves, buffers, strict=True):
-            buffer[rows.start : rows.stop] = leaf
-
-    def result(self) -> Any:
-        assert self._form is not None
-        return trees.unflatten(self._form[1], self._form[0]) if self._out is None else self._out
-
-    def _allocate(
-        self, rows: Rows, leaves: list[Array], structure: Structure
-    ) -> tuple[list[Array], Structure, str]:
-        with self._lock:
-            if self._form is None:
-                buffers = [np.empty((self._rows, *x.shape[1:]), x.dtype) for x in leaves]
-                self._form = buffers, structure, f"{rows} gave"
-            return self._form
-
-
-class Total(ChunkResults):
-    """The running totals of `map_reduce`. They belong to whichever device is adding."""
-
-    in_order = True
-
-    def __init__(self, op: str) -> None:
-        self._op = checked_operator(op, ("sum", "prod", "min", "max")).name
-        self._totals: list[folding.RunningTotal] = []
-        self._first: tuple[list[Leaf], Structure, Rows] | None = None
-
-    def add(self, chunk: Chunk) -> None:
-        rows, leaves, structure = chunk
-        if self._first is None:
-            self._first = leaves, structure, rows
-            self._totals = [folding.RunningTotal(self._op) for _ in leaves]
-        if structure != self._first[1]:
-            source = f"{self._first[2]} gave"
-            _require_structure("map_reduce", rows, (leaves, structure), source, self._first[:2])
-        for index, (leaf, total) in enumerate(zip(leaves, self._totals, strict=True)):
+def take_apart(call: str, result: Any, admit: Callable[[Any], Any]) -> Parts:
+    """The parts of a result. Whatever is no plain array or scalar goes through `admit`."""
+    leaves, structure = trees.flatten(result, "the result")
+    libraries = {}
+    for index, leaf in enumerate(leaves):
+        if leaf.dtype.hasobject if type(leaf) is np.ndarray else type(leaf) not in SIMPLE:
             try:
-                QUIET.copy().run(total.add, leaf)
-            except DisagreementError as disagreement:
-                where = trees.path("the result", structure, index)
-                raise MismatchError(
-                    f"in map_reduce, {where} for {rows} is {disagreement.sides[1]}, but earlier "
-                    f"rows gave {disagreement.sides[0]}. Every chunk must give the same dtype and "
-                    "shape, so reduce over its rows. To keep the rows, use map."
-                ) from None
+                while isinstance(leaf, DeviceLocal):
+                    leaf = leaf._here()
+                if (library := library_of(leaf)) is not None:
+                    libraries[index] = library
+                    if getattr(leaf, "grad_fn", None) is not None:
+                        raise UnfitLeafError(_NO_GRADIENT)
+                leaves[index] = admit(leaf)
             except UnfitLeafError as unfit:
                 where = trees.path("the result", structure, index)
-                raise InvalidArgumentError(f"in map_reduce, {where} for {rows} {unfit}") from None
-
-    def result(self) -> Any:
-        assert self._first is not None
-        return trees.unflatten(self._first[1], [QUIET.copy().run(t.result) for t in self._totals])
+                raise InvalidArgumentError(f"in {call}, {where} {unfit}") from None
+    return leaves, structure, libraries
 
 
-def _require_structure(
-    call: str,
-    rows: Rows,
-    got: tuple[list[Leaf], Structure],
-    source: str,
-    expected: tuple[list[Leaf], Structure],
-) -> None:
-    if got[1] != expected[1]:
-        raise MismatchError(
-            f"in {call}, the result for {rows} is {trees.describe_tree(got[1], got[0])}, but "
-            f"{source} {trees.describe_tree(expected[1], expected[0])}. "
-            "Every chunk must return the same containers and keys."
-        )
-
-
-def _describe_row(array: Array) -> str:
-    return f"{array.dtype}{list(array.shape[1:])}"
+def _tree(structure: Structure, leaves: list[Any]) -> str:
+    if structure is None and not hasattr(leaves[0], "dtype"):
+        return type(leaves[0]).__name__
+    return trees.describe_tree(structure, leaves)

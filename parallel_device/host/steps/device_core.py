@@ -1,5 +1,6 @@
 """The core of a real device, which turns calls into requests for its runner."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,16 +26,24 @@ class DeviceCore(Core):
     def __init__(self, owner: object, runner: Runner, placement: Placement) -> None:
         self.topology = runner.config.topology
         self.storage = runner.backend
+        self.maps = itertools.count()
         self.owner = weakref.ref(owner)
         self.recorders: list[Recorder] = []  # of the open traces; each use of it is atomic
         self._runner = runner
         self._placement = placement
 
     def run(
-        self, call: str, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
+        self,
+        call: str,
+        fn: Callable[..., Any],
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        cancellation: CancellationManager | None = None,
     ) -> Any:
         __tracebackhide__ = True
-        return self._runner.run(self.request(call, fn, args, kwargs, internal=True))
+        request = self.request(call, fn, args, kwargs, timeout, cancellation, internal=True)
+        return self._runner.run(request)
 
     def collect(self, call: str, fn: Callable[..., Any], *args: Any) -> list[Any]:
         __tracebackhide__ = True

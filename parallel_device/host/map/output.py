@@ -1,0 +1,175 @@
+"""The output of `map`: the chunks' results, one below the other."""
+
+import itertools
+import threading
+from typing import Any
+
+import numpy as np
+
+from device_thread.errors import InvalidArgumentError, MismatchError
+from parallel_device.host.map import kinds
+from parallel_device.host.map.kinds import Form, Kind, Rows
+from parallel_device.host.map.results import Chunk, ChunkResults, Parts, take_apart
+from parallel_device.rules import trees
+from parallel_device.rules.leaves import NoArrayError, UnfitLeafError, as_leaf, describe
+
+_SCALARS = (
+    "A list of numbers or strings is a tree of scalars; for an array, use np.asarray. "
+    "To combine rows, use map_reduce."
+)
+
+
+class Output(ChunkResults):
+    """Checks that each leaf of a result has its rows, and drops those of the halo."""
+
+    ragged = False
+    for_filters = "pass ragged=True"
+
+    @staticmethod
+    def pack(result: Any) -> Parts:
+        return take_apart("map", result, _admit)
+
+    def accept(self, rows: Rows, window: Rows, packed: Parts) -> Chunk:
+        chunk = Chunk(rows, *packed)
+        if not chunk.leaves:
+            raise InvalidArgumentError(
+                f"in map, the function returned no array for {rows}. It must return its rows, "
+                "and with ragged=True an array of no rows where it has none."
+            )
+        for index, leaf in enumerate(chunk.leaves):
+            kind = kinds.kind_of(leaf)
+            if kind is None or getattr(leaf, "ndim", None) == 0:
+                raise MismatchError(
+                    f"in map, {chunk.name(index)} is {_describe(leaf)}, not an array of rows. "
+                    + ("To combine rows, use map_reduce." if chunk.structure is None else _SCALARS)
+                )
+            if not self.ragged and kind.length(leaf) != window.stop - window.start:
+                raise self._other_rows(chunk, index, window)
+            if window != rows:
+                own = Rows(rows.start - window.start, rows.stop - window.start)
+                chunk.leaves[index] = kind.cut(leaf, own)
+        return chunk
+
+    def _other_rows(self, chunk: Chunk, index: int, window: Rows) -> MismatchError:
+        if window == chunk.rows:
+            remedy = (
+                f". If it drops or adds rows, as a filter does, {self.for_filters}. "
+                "For sums and the like over the rows, use map_reduce."
+            )
+        else:
+            remedy = (
+                ", those of the halo too, which map then drops. Pad the result, as "
+                'np.convolve(..., mode="same") does.'
+            )
+        return MismatchError(
+            f"in map, {chunk.name(index)} is {_describe(chunk.leaves[index])}, not an array of "
+            f"{window.stop - window.start} rows. The function must return one row for each row"
+            + remedy
+        )
+
+
+class NewOutput(Output):
+    """Without `out=`. The first result to arrive decides the form."""
+
+    in_order = False
+
+    def __init__(self, rows: int, ragged: bool) -> None:
+        self.ragged = ragged
+        self._rows = rows
+        self._lock = threading.Lock()  # guards the making of `_first` and of each column
+        self._first: Chunk | None = None
+        self._columns: dict[int, _Column] = {}  # by the index of their leaf
+        self._empty: dict[int, _Column] = {}  # chunk 0's, for leaves that may never get any rows
+
+    def add(self, chunk: Chunk) -> None:
+        first = self._first or self._begin(chunk)
+        if chunk.structure != first.structure:
+            raise chunk.other_structure("map", f"{first.rows} gave", first.structure, first.leaves)
+        for index, leaf in enumerate(chunk.leaves):
+            kind = kinds.kind_of(leaf)
+            assert kind is not None
+            # What a filter has emptied has no say, since `np.array([])` is float64, for one.
+            if not self.ragged or kind.length(leaf):
+                column = self._columns.get(index) or self._add_column(chunk, index, kind)
+                column.add(chunk, index, kind)
+            elif chunk.rows.start == 0:
+                self._empty[index] = _Column(chunk, index, kind, None)
+                self._empty[index].add(chunk, index, kind)
+
+    def result(self) -> Any:
+        assert self._first is not None
+        columns = self._empty | self._columns
+        leaves = [columns[index].result() for index in range(len(columns))]
+        return trees.unflatten(self._first.structure, leaves)
+
+    def _begin(self, chunk: Chunk) -> Chunk:
+        with self._lock:
+            self._first = self._first or chunk
+            return self._first
+
+    def _add_column(self, chunk: Chunk, index: int, kind: Kind) -> "_Column":
+        column = _Column(chunk, index, kind, None if self.ragged else self._rows)
+        with self._lock:
+            return self._columns.setdefault(index, column)
+
+
+class _Column:
+    """One leaf of all the results. Each chunk writes to a place of its own in it.
+
+    An array whose `rows` and dtype are known is filled as they come. The rest is joined at the end.
+    """
+
+    def __init__(self, chunk: Chunk, index: int, kind: Kind, rows: int | None) -> None:
+        leaf = chunk.leaves[index]
+        self._kind, self._library = kind, chunk.libraries.get(index)
+        self._form, self._source = _form(chunk, index, kind), chunk.rows
+        self._parts: dict[int, Any] = {}  # by the first row of their chunk
+        self._array = None
+        if rows is not None and kind is kinds.ARRAYS and leaf.dtype.kind not in "US":
+            self._array = np.empty((rows, *leaf.shape[1:]), leaf.dtype)
+
+    def add(self, chunk: Chunk, index: int, kind: Kind) -> None:
+        if (form := _form(chunk, index, kind)) != self._form:
+            pairs = itertools.zip_longest(form, self._form, fillvalue=("no more",))
+            got, had = (a[0].format(*a[1:]) for a in next((a, b) for a, b in pairs if a != b))
+            raise MismatchError(
+                f"in map, {chunk.name(index)} has {got}, but {self._source} gave {had}. "
+                f"Nothing is cast or broadcast to fit: {kind.to_fit}."
+            )
+        if self._array is None:
+            self._parts[chunk.rows.start] = chunk.leaves[index].copy()
+        else:
+            self._array[chunk.rows.start : chunk.rows.stop] = chunk.leaves[index]
+
+    def result(self) -> Any:
+        whole = self._array
+        if whole is None:
+            whole = self._kind.join([self._parts.pop(start) for start in sorted(self._parts)])
+        return whole if self._library is None else self._library.wrap(whole)
+
+
+def _admit(value: Any) -> Any:
+    if (kind := kinds.kind_of(value)) is not None:
+        if getattr(value, "ndim", None) != 0:
+            kind.length(value)  # here its refusal gets the leaf's name
+        return value
+    try:
+        return as_leaf(value)
+    except NoArrayError:
+        raise UnfitLeafError(
+            f"is a {type(value).__name__}, which map cannot join. If it holds rows, return "
+            "np.asarray(...) of it. To fold objects, use map_reduce with a function as op=."
+        ) from None
+
+
+def _form(chunk: Chunk, index: int, kind: Kind) -> Form:
+    form = kind.form(chunk.leaves[index])
+    return [("a {.noun}", chunk.libraries[index]), *form] if index in chunk.libraries else form
+
+
+def _describe(leaf: Any) -> str:
+    kind = kinds.kind_of(leaf)
+    if kind is None or kind is kinds.ARRAYS:
+        return describe(leaf)
+    rows = f"{kind.length(leaf)} rows" if getattr(leaf, "ndim", 1) else "one value"
+    return f"a {type(leaf).__name__} of {rows}"
