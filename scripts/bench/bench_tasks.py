@@ -59,15 +59,13 @@ def threads():
 
 def processes():
     tasks = [size_for(squares, 10e-3)] * 100
-    context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(2, context) as pool:
-        pool.submit(int).result()  # forks before the device has any threads
-        with MpiDevice(2) as device:
-            calls = {
-                "ours": lambda: device.map_tasks(squares, tasks),
-                "a process pool": lambda: list(pool.map(squares, tasks)),
-            }
-            yield from contest("100 tasks of 10 ms in Python, on MPI", calls, (">=", 1 / 1.2))
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(2, context) as pool, MpiDevice(2) as device:
+        calls = {
+            "ours": lambda: device.map_tasks(squares, tasks),
+            "a process pool": lambda: list(pool.map(squares, tasks)),
+        }
+        yield from contest("100 tasks of 10 ms in Python, on MPI", calls, (">=", 1 / 1.2))
 
 
 def contest(what, calls, target):

@@ -301,3 +301,14 @@ def test_a_created_file_is_written_out_when_the_device_closes(tmp_path):
         file = device.create(open, tmp_path / "log", "w")
         device.execute(lambda own: own.write("hello"), file)
     assert (tmp_path / "log").read_text() == "hello"
+
+
+def test_a_task_or_a_result_that_cannot_travel_is_named(device):
+    def opened(number):
+        return threading.Lock() if number == 3 else number
+
+    with pytest.raises(pdev.InvalidArgumentError, match=r"(?s)task cannot be sent.*on task 3: <"):
+        device.map_tasks(bool, map(opened, range(5)))
+    with pytest.raises(pdev.InvalidArgumentError, match=r"(?s)result cannot be sent.*on task 3: 3"):
+        device.map_tasks(opened, range(5))
+    assert device.map_tasks(lambda number: bool(opened(number)), range(1, 5)) == [True] * 4

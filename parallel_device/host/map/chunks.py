@@ -18,8 +18,6 @@ from parallel_device.rules.foreign import Library
 from parallel_device.rules.leaves import UnfitLeafError
 from parallel_device.runtime.failures import outcomes
 
-CHUNK_BYTES = 1 << 20
-"""Of the widest input. Larger chunks leave the cache, and smaller ones fight for the GIL."""
 MIN_CHUNKS = 64
 """So that short inputs keep every device busy. It cannot depend on how many there are."""
 MIN_HALOS = 4
@@ -28,7 +26,7 @@ MIN_HALOS = 4
 
 def mapping(
     fn: Callable[..., Any], arrays: Sequence[Any], out: Any, size: Any, halo: Any, ragged: bool
-) -> Work:
+) -> "Chunks":
     """The work of `map`, with its arguments checked."""
     halo = checks.integer(halo, "halo", least=0)
     if ragged and halo:
@@ -48,7 +46,7 @@ def mapping(
     return Chunks(fn, inputs, GivenOutput(out, inputs.rows, in_memory, halo))
 
 
-def reducing(fn: Callable[..., Any], arrays: Sequence[Any], op: Any, size: Any) -> Work:
+def reducing(fn: Callable[..., Any], arrays: Sequence[Any], op: Any, size: Any) -> "Chunks":
     """The work of `map_reduce`, with its arguments checked."""
     return Chunks(fn, Inputs("map_reduce", arrays, size, 0), total_for(op))
 
@@ -81,26 +79,23 @@ class Inputs:
             raise
         self.rows = found[0].rows
         if size is None:
-            size = max(1, MIN_HALOS * halo, min(CHUNK_BYTES // widest, self.rows // MIN_CHUNKS))
+            most = max(source.chunk_bytes for source in found) // widest
+            size = max(1, MIN_HALOS * halo, min(most, self.rows // MIN_CHUNKS))
         self._size = checks.integer(size, "chunk_rows", least=1)
         self.sources = [source.for_chunks_of(self._size) for source in found]
         # No rows make one empty chunk, from which the result takes its form.
         self.count = max(1, -(-self.rows // self._size))
 
-    def bounds(self, index: int) -> Rows:
-        """The rows of a chunk."""
-        return Rows(index * self._size, min((index + 1) * self._size, self.rows))
-
-    def window(self, rows: Rows) -> Rows:
-        """The rows that the function gets for a chunk."""
-        halo = self._halo
+    def locate(self, index: int) -> tuple[Rows, Rows]:
+        """The rows of a chunk, and the window of rows that the function gets for it."""
+        rows, halo = Rows(index * self._size, min((index + 1) * self._size, self.rows)), self._halo
         if not halo:
-            return rows
+            return rows, rows
         # A short chunk at either end gets more on its other side, since functions such as
         # `np.convolve` go wrong on fewer rows than one whole window.
         whole = 2 * halo + 1
         start = min(rows.start - halo, self.rows - whole)
-        return Rows(max(0, start), min(max(rows.stop + halo, whole), self.rows))
+        return rows, Rows(max(0, start), min(max(rows.stop + halo, whole), self.rows))
 
     def read(self, rows: Rows) -> list[Any]:
         """These rows of each input."""
@@ -123,8 +118,8 @@ class Inputs:
         outcomes.add_note(error, f"Raised in {self.call}, reading {what} of {self._name(index)}")
 
 
-class Chunks(Work):
-    """The chunks of `inputs`, whose results go to `results`."""
+class Chunks(Work[tuple[Rows, Rows]]):
+    """The chunks of `inputs`, whose results go to `results`. A piece is rows and their window."""
 
     noun = "chunk"
 
@@ -138,23 +133,23 @@ class Chunks(Work):
         libraries = {i: each.library for i, each in enumerate(inputs.sources) if each.library}
         self.function = partial(_on_device, fn, inputs.structure, libraries, results.pack)
 
-    def read(self, index: int) -> Sequence[Any]:
-        inputs = self._inputs
-        return inputs.read(inputs.window(inputs.bounds(index)))
+    def locate(self, index: int) -> tuple[Rows, Rows]:
+        return self._inputs.locate(index)
 
-    def name(self, index: int) -> str:
-        return str(self._inputs.bounds(index))
+    def read(self, piece: tuple[Rows, Rows]) -> Sequence[Any]:
+        return self._inputs.read(piece[1])
 
-    def describe(self, index: int, arguments: Sequence[Any]) -> str:
-        return f"{self.name(index)} of {self.total}"
+    def name(self, piece: tuple[Rows, Rows]) -> str:
+        return str(piece[0])
 
-    def size(self, index: int) -> int:
-        start, stop = self._inputs.bounds(index)
-        return stop - start
+    def describe(self, piece: tuple[Rows, Rows], arguments: Sequence[Any]) -> str:
+        return f"{piece[0]} of {self.total}"
 
-    def accept(self, index: int, result: Any) -> Any:
-        rows = self._inputs.bounds(index)
-        return self._results.accept(rows, self._inputs.window(rows), result)
+    def size(self, piece: tuple[Rows, Rows]) -> int:
+        return piece[0].stop - piece[0].start
+
+    def accept(self, piece: tuple[Rows, Rows], result: Any) -> Any:
+        return self._results.accept(*piece, result)
 
     def add(self, accepted: Any) -> None:
         self._results.add(accepted)

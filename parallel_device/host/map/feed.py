@@ -54,15 +54,15 @@ class Feed:
                     self._ahead.append(room)
                 member.step.wait(room.call, (room,))
 
-    def read_in_turn(self, member: Member, index: int, read: Callable[[int], T]) -> T:
-        """`read(index)`, once that has returned for all lower numbers."""
+    def read_in_turn(self, member: Member, index: int, read: Callable[[], T]) -> T:
+        """`read()`, once the reads for all lower numbers have returned."""
         turn = None
         with self._lock:
             if index != self._read:
                 turn = self._turns[index] = self._operation(member)
         if turn is not None:
             member.step.wait(turn.call, (turn,))
-        piece = read(index)  # an error keeps the turn, and its stop wakes those who wait
+        piece = read()  # an error keeps the turn, and its stop wakes those who wait
         with self._lock:
             self._read += 1
             turn = self._turns.pop(self._read, None)

@@ -41,6 +41,7 @@ class GivenOutput(Output):
                 stores[index] = store
         # A store has no address, so an array of no rows keeps its place.
         arrays = [np.empty(0) if i in stores else x for i, x in enumerate(self._buffers)]
+        self._arrays = arrays
         self._book = aliasing.AddressBook(arrays)
         if pair := self._book.first_overlap():
             raise self._refusal(pair[1], _SHARED)
@@ -52,7 +53,9 @@ class GivenOutput(Output):
             )
         # Two maps of one file have different addresses, so the book cannot vouch for them.
         self._first_foreign = [i for i, x in enumerate(arrays) if aliasing.owner(x) is None][:1]
-        self.in_order = bool(halo or stores)
+        # Asking h5py for these would wait for whichever device is reading or writing.
+        self._forms = [(buffer.dtype, buffer.shape[1:]) for buffer in self._buffers]
+        self.in_order = halo > 0 or any(store.write_band > 1 for store in stores.values())
         self._backlogs = [
             _Backlog(buffer, 2 * halo, stores[index].write_band if index in stores else 1)
             for index, buffer in enumerate(self._buffers if self.in_order else ())
@@ -63,9 +66,9 @@ class GivenOutput(Output):
         if chunk.structure != self._structure:
             raise chunk.other_structure("map", "out has", self._structure, self._buffers)
         for index, leaf in enumerate(chunk.leaves):
-            _require_fit(chunk, index, self._buffers[index])
+            _require_fit(chunk, index, *self._forms[index])
             # It may also be a view of an input that an earlier output is about to overwrite.
-            if self.in_order or self._may_alias(leaf, before=index):
+            if self.in_order or (index and self._may_alias(leaf, before=index)):
                 chunk.leaves[index] = leaf.copy()
         return chunk
 
@@ -88,11 +91,11 @@ class GivenOutput(Output):
     def _may_alias(self, array: Array, *, before: int) -> bool:
         """Whether writing the buffers ahead of the index `before` might change `array`."""
         suspects = (*self._first_foreign, *self._book.near(array))
-        return any(aliasing.may_alias(array, self._buffers[i]) for i in suspects if i < before)
+        return any(aliasing.may_alias(array, self._arrays[i]) for i in suspects if i < before)
 
     def _over_other_rows(self, x: Array) -> list[int]:
         # Writing row i over row i of an input is safe, since one chunk has both.
-        return [i for i in self._book.overlapping(x) if _crosses_rows(self._buffers[i], x)]
+        return [i for i in self._book.overlapping(x) if _crosses_rows(self._arrays[i], x)]
 
     def _refusal(self, index: int, reason: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"in map, {trees.path('out', self._structure, index)} {reason}")
@@ -148,20 +151,19 @@ def _buffer(value: Any, store: kinds.Store | None, rows: int) -> Any:
     return value
 
 
-def _require_fit(chunk: Chunk, index: int, buffer: Any) -> None:
+def _require_fit(chunk: Chunk, index: int, room: np.dtype[Any], shape: tuple[int, ...]) -> None:
     leaf = chunk.leaves[index]
-    kind = kinds.kind_of(leaf)
-    if kind is not None and kind is not kinds.ARRAYS:
+    if type(leaf) is not np.ndarray and (kind := kinds.kind_of(leaf)):
         raise MismatchError(
             f"in map, {chunk.name(index)} is a {type(leaf).__name__}, but out holds plain arrays. "
             f"Return its .{kind.as_array}, or drop out=."
         )
-    dtype, room = leaf.dtype, buffer.dtype
-    is_shorter_text = dtype.kind == room.kind in "US" and dtype.itemsize <= room.itemsize
-    if (dtype != room and not is_shorter_text) or leaf.shape[1:] != buffer.shape[1:]:
+    dtype = leaf.dtype
+    fits = dtype == room or (dtype.kind == room.kind in "US" and dtype.itemsize <= room.itemsize)
+    if not fits or leaf.shape[1:] != shape:
         raise MismatchError(
             f"in map, {chunk.name(index)} has rows of {dtype}{list(leaf.shape[1:])}, but out has "
-            f"rows of {room}{list(buffer.shape[1:])}. Nothing is cast or broadcast to fit: convert "
+            f"rows of {room}{list(shape)}. Nothing is cast or broadcast to fit: convert "
             "the result with astype, or make out of its dtype and trailing shape."
         )
 

@@ -35,12 +35,12 @@ class Kind(ABC):
 
     def length(self, value: Any) -> int:
         """The number of rows. It raises `UnfitLeafError` if it cannot tell which they are."""
-        if not value.shape:
+        if not (shape := value.shape):
             raise UnfitLeafError(
                 f"is a {type(value).__name__} of one value, which has no rows. To give every chunk "
-                "a constant, let the function capture it. To combine rows, use map_reduce."
+                "a constant, let the function capture it."
             )
-        return int(value.shape[0])
+        return int(shape[0])
 
     def cut(self, value: Any, rows: Rows) -> Any:
         """Some of the rows, by position."""

@@ -36,6 +36,7 @@ class Source(ABC):
 
     library: Library | None = None  # whose arrays the function gets for those that `read` gives
     in_order = False  # whether chunks must be read in order, and by one device at a time
+    chunk_bytes = 1 << 20  # larger chunks leave the cache, and smaller ones fight for the GIL
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -100,6 +101,8 @@ class _Known(Source):
 
 class _Stored(_Known):
     """An array on a disk, which is decompressed a `band` of rows at a time."""
+
+    chunk_bytes = 4 << 20  # each read and write has a price, which devices pay one at a time
 
     def __init__(self, value: Any, band: int) -> None:
         super().__init__(value, kinds.ARRAYS)

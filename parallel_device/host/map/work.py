@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, Generic, TypeVar
 
 from device_thread.cancellation import CancellationManager
 from device_thread.errors import Cancelled
@@ -14,10 +15,12 @@ from parallel_device.runtime.failures import outcomes
 from parallel_device.runtime.step import Member, Restriction
 from parallel_device.runtime.tracing.tracer import UNTRACED, tracer_of
 
+Piece = TypeVar("Piece")
+
 _FOLDING = Restriction("an operator", any_device=True)
 
 
-class Work(ABC):
+class Work(ABC, Generic[Piece]):
     """Numbered pieces, and what becomes of their results. Its fields never change.
 
     `function` runs on the devices. The methods run in the host's process, on the devices' threads.
@@ -32,23 +35,27 @@ class Work(ABC):
     adds_in_order: bool  # and so must `add`
 
     @abstractmethod
-    def read(self, index: int) -> Sequence[Any] | None:
+    def locate(self, index: int) -> Piece:
+        """What the other methods get for the piece with this number."""
+
+    @abstractmethod
+    def read(self, piece: Piece) -> Sequence[Any] | None:
         """The function's arguments for a piece, or `None` if the pieces have run out."""
 
     @abstractmethod
-    def name(self, index: int) -> str:
+    def name(self, piece: Piece) -> str:
         """What a trace calls a piece."""
 
     @abstractmethod
-    def describe(self, index: int, arguments: Sequence[Any]) -> str:
+    def describe(self, piece: Piece, arguments: Sequence[Any]) -> str:
         """What an error calls a piece."""
 
     @abstractmethod
-    def size(self, index: int) -> int:
+    def size(self, piece: Piece) -> int:
         """How far a piece moves the progress bar."""
 
     @abstractmethod
-    def accept(self, index: int, result: Any) -> Any:
+    def accept(self, piece: Piece, result: Any) -> Any:
         """What `add` is to get for the function's result. It may have to wait for its turn."""
 
     @abstractmethod
@@ -77,7 +84,7 @@ class Work(ABC):
 class _Run:
     """What the devices of that step share. Its fields never change."""
 
-    def __init__(self, core: Core, work: Work, advance: Callable[[int], None]) -> None:
+    def __init__(self, core: Core, work: Work[Any], advance: Callable[[int], None]) -> None:
         self._storage = core.storage
         self._work = work
         self._advance = advance
@@ -99,19 +106,19 @@ class _Run:
     def _do(self, member: Member, index: int) -> bool:
         """Read, compute and hand in a piece. Return False if there is no such piece."""
         work, feed = self._work, self._feed
-        member.restriction = self._reading
+        piece, member.restriction = work.locate(index), self._reading
         if work.reads_in_order:
-            arguments = feed.read_in_turn(member, index, work.read)
+            arguments = feed.read_in_turn(member, index, partial(work.read, piece))
         else:
-            arguments = work.read(index)
+            arguments = work.read(piece)
         if arguments is None:
             return False
         if member.step.stopped:  # reading may have taken long
             raise Cancelled
         tracer = tracer_of(member.step)
-        with tracer.span(member.rank, "chunk", work.name(index)) if tracer else UNTRACED:
+        with tracer.span(member.rank, "chunk", work.name(piece)) if tracer else UNTRACED:
             member.restriction = Restriction(self._inside, True, (self._number, index))
-            accepted = work.accept(index, self._compute(index, arguments))
+            accepted = work.accept(piece, self._compute(piece, arguments))
             if member.abandoned:  # the caller has `out` back
                 raise Cancelled
             if work.adds_in_order:
@@ -119,13 +126,13 @@ class _Run:
                 feed.hand_in(member, index, accepted)
             else:
                 work.add(accepted)
-        self._advance(work.size(index))
+        self._advance(work.size(piece))
         return True
 
-    def _compute(self, index: int, arguments: Sequence[Any]) -> Any:
+    def _compute(self, piece: Any, arguments: Sequence[Any]) -> Any:
         work = self._work
         try:
             return self._storage.delegate(work.function, *arguments)
         except Exception as error:
-            outcomes.add_note(error, f"Raised in {work.call}, on {work.describe(index, arguments)}")
+            outcomes.add_note(error, f"Raised in {work.call}, on {work.describe(piece, arguments)}")
             raise

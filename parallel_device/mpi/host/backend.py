@@ -153,7 +153,7 @@ class MpiBackend(ThreadBackend):
         shared: _Assignment = member.features[_Assignment]
         task = shared.tasks.setdefault(id(fn), self._cargo(shared.remote, [(fn, (), {})], _TASK))
         is_there, shared.sent[member.rank] = shared.sent.get(member.rank) is task, task
-        chunk = self._cargo(shared.remote, [args], _TASK)
+        chunk = self._cargo(shared.remote, [args], "a chunk or task")
         result: Result = self._call(None if is_there else task, chunk)
         return result
 
