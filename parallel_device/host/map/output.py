@@ -11,7 +11,7 @@ from parallel_device.host.map import kinds
 from parallel_device.host.map.kinds import Form, Kind, Rows
 from parallel_device.host.map.results import Chunk, ChunkResults, Parts, take_apart
 from parallel_device.rules import trees
-from parallel_device.rules.leaves import NoArrayError, UnfitLeafError, as_leaf, describe
+from parallel_device.rules.leaves import UnfitLeafError, as_leaf, describe, is_object
 
 _SCALARS = (
     "A list of numbers or strings is a tree of scalars; for an array, use np.asarray. "
@@ -153,13 +153,12 @@ def _admit(value: Any) -> Any:
         if getattr(value, "ndim", None) != 0:
             kind.length(value)  # here its refusal gets the leaf's name
         return value
-    try:
-        return as_leaf(value)
-    except NoArrayError:
+    if is_object(value):
         raise UnfitLeafError(
             f"is a {type(value).__name__}, which map cannot join. If it holds rows, return "
             "np.asarray(...) of it. To fold objects, use map_reduce with a function as op=."
-        ) from None
+        )
+    return as_leaf(value)
 
 
 def _form(chunk: Chunk, index: int, kind: Kind) -> Form:

@@ -1,6 +1,5 @@
 """The inputs of `map`, which are read a chunk at a time."""
 
-import contextlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -16,10 +15,10 @@ from parallel_device.rules import trees
 from parallel_device.rules.foreign import Library, library_of
 from parallel_device.rules.leaves import (
     Array,
-    NoArrayError,
     UnfitLeafError,
     as_leaf,
     describe,
+    is_object,
     read_only,
 )
 from parallel_device.runtime.failures import outcomes
@@ -189,7 +188,7 @@ def source_of(value: Any) -> Source:
         return source
     if (store := kinds.store_of(value)) is not None:
         return _Stored(value, store.read_band)
-    with contextlib.suppress(NoArrayError):
+    if not is_object(value):
         leaf = as_leaf(value)
         if np.ndim(leaf) == 0:
             raise UnfitLeafError(f"is {describe(leaf)}, {_NO_ROWS}")

@@ -10,7 +10,7 @@ from parallel_device.host.map.results import Chunk, ChunkResults, Parts, take_ap
 from parallel_device.rules import agreement, arrays, folding, trees
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.foreign import Library
-from parallel_device.rules.leaves import SCALARS, Leaf, NoArrayError, UnfitLeafError, as_leaf
+from parallel_device.rules.leaves import SCALARS, Leaf, UnfitLeafError, as_leaf, is_object
 from parallel_device.rules.objects import pickled
 from parallel_device.rules.operators import Operator, checked_operator
 from parallel_device.rules.rule import QUIET
@@ -128,12 +128,11 @@ class _UfuncTotal:
 
 
 def _admit(value: Any) -> Leaf:
-    try:
-        return as_leaf(value)
-    except NoArrayError:
+    if is_object(value):
         raise UnfitLeafError(
             f"is a {type(value).__name__}, and not an array or a scalar. {_OWN_OPERATOR}"
-        ) from None
+        )
+    return as_leaf(value)
 
 
 def _mismatch(name: str, disagreement: DisagreementError) -> MismatchError:
