@@ -223,6 +223,9 @@ ADVICE = {  # a mistake, the advice that it gets, that advice applied, and its r
     "a halo cut off": (
         lambda d: d.map(np.diff, X, halo=1), "Pad the result",
         lambda d: d.map(slope, X, halo=1), slope(X)),
+    "a filter with a halo, in one chunk": (
+        lambda d: d.map(lambda x: x[slope(x) > 0], X, halo=9), "return a mask",
+        lambda d: X[d.map(lambda x: slope(x) > 0, X, halo=9)], X[1:]),
     "nothing for a filter": (
         lambda d: d.map(lambda x: x if x[0] > 9 else None, X, ragged=True), "array of no rows",
         lambda d: d.map(lambda x: x if x[0] > 9 else np.array([]), X, ragged=True), X[10:]),

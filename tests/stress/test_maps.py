@@ -13,8 +13,8 @@ def numbers():
 
 
 def joined(a, b):
-    both = a + b
-    return both
+    a.extend(b)
+    return a
 
 
 def test_no_schedule_changes_the_result_of_a_map():

@@ -41,7 +41,7 @@ def mapping(
         )
     inputs = Inputs("map", arrays, size, halo)
     if out is None:
-        return Chunks(fn, inputs, NewOutput(inputs.rows, ragged))
+        return Chunks(fn, inputs, NewOutput(inputs.rows, halo, ragged))
     in_memory = [each.value for each in inputs.sources if type(each) is sources.InMemory]
     return Chunks(fn, inputs, GivenOutput(out, inputs.rows, in_memory, halo))
 

@@ -22,9 +22,8 @@ _NO_OUT = "Drop out=, and use the result."
 class GivenOutput(Output):
     """An `out=` that has been checked against the inputs in memory, and their number of rows."""
 
-    for_filters = "pass ragged=True in place of out="
-
     def __init__(self, out: Any, rows: int, inputs: Sequence[Array], halo: int) -> None:
+        super().__init__(halo, False, "ragged=True in place of out=")
         self._out = out
         leaves, self._structure = trees.flatten_arrays(out, "out")
         self._buffers: list[Any] = []

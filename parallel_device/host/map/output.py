@@ -13,6 +13,14 @@ from parallel_device.host.map.results import Chunk, ChunkResults, Parts, take_ap
 from parallel_device.rules import trees
 from parallel_device.rules.leaves import UnfitLeafError, as_leaf, describe, is_object
 
+_FOR_ROWS = (
+    "If it drops or adds rows, as a filter does, pass {}. For sums and the like over the rows, "
+    "use map_reduce."
+)
+_FOR_HALOS = (
+    'That includes the halo, which map then drops. Pad the result, as np.convolve(..., "same") '
+    "does. To filter, return a mask, and then index with that."
+)
 _SCALARS = (
     "A list of numbers or strings is a tree of scalars; for an array, use np.asarray. "
     "To combine rows, use map_reduce."
@@ -22,8 +30,9 @@ _SCALARS = (
 class Output(ChunkResults):
     """Checks that each leaf of a result has its rows, and drops those of the halo."""
 
-    ragged = False
-    for_filters = "pass ragged=True"
+    def __init__(self, halo: int, ragged: bool, for_filters: str) -> None:
+        self._ragged = ragged
+        self._remedy = _FOR_HALOS if halo else _FOR_ROWS.format(for_filters)
 
     @staticmethod
     def pack(result: Any) -> Parts:
@@ -43,29 +52,16 @@ class Output(ChunkResults):
                     f"in map, {chunk.name(index)} is {_describe(leaf)}, not an array of rows. "
                     + ("To combine rows, use map_reduce." if chunk.structure is None else _SCALARS)
                 )
-            if not self.ragged and kind.length(leaf) != window.stop - window.start:
-                raise self._other_rows(chunk, index, window)
+            if not self._ragged and kind.length(leaf) != window.stop - window.start:
+                raise MismatchError(
+                    f"in map, {chunk.name(index)} is {_describe(leaf)}, not an array of "
+                    f"{window.stop - window.start} rows. The function must return one row for each "
+                    f"row that it gets. {self._remedy}"
+                )
             if window != rows:
                 own = Rows(rows.start - window.start, rows.stop - window.start)
                 chunk.leaves[index] = kind.cut(leaf, own)
         return chunk
-
-    def _other_rows(self, chunk: Chunk, index: int, window: Rows) -> MismatchError:
-        if window == chunk.rows:
-            remedy = (
-                f". If it drops or adds rows, as a filter does, {self.for_filters}. "
-                "For sums and the like over the rows, use map_reduce."
-            )
-        else:
-            remedy = (
-                ", those of the halo too, which map then drops. Pad the result, as "
-                'np.convolve(..., mode="same") does.'
-            )
-        return MismatchError(
-            f"in map, {chunk.name(index)} is {_describe(chunk.leaves[index])}, not an array of "
-            f"{window.stop - window.start} rows. The function must return one row for each row"
-            + remedy
-        )
 
 
 class NewOutput(Output):
@@ -73,8 +69,8 @@ class NewOutput(Output):
 
     in_order = False
 
-    def __init__(self, rows: int, ragged: bool) -> None:
-        self.ragged = ragged
+    def __init__(self, rows: int, halo: int, ragged: bool) -> None:
+        super().__init__(halo, ragged, "ragged=True")
         self._rows = rows
         self._lock = threading.Lock()  # guards the making of `_first` and of each column
         self._first: Chunk | None = None
@@ -89,7 +85,7 @@ class NewOutput(Output):
             kind = kinds.kind_of(leaf)
             assert kind is not None
             # What a filter has emptied has no say, since `np.array([])` is float64, for one.
-            if not self.ragged or kind.length(leaf):
+            if not self._ragged or kind.length(leaf):
                 column = self._columns.get(index) or self._add_column(chunk, index, kind)
                 column.add(chunk, index, kind)
             elif chunk.rows.start == 0:
@@ -108,7 +104,7 @@ class NewOutput(Output):
             return self._first
 
     def _add_column(self, chunk: Chunk, index: int, kind: Kind) -> "_Column":
-        column = _Column(chunk, index, kind, None if self.ragged else self._rows)
+        column = _Column(chunk, index, kind, None if self._ragged else self._rows)
         with self._lock:
             return self._columns.setdefault(index, column)
 
