@@ -273,6 +273,7 @@ class Restriction(NamedTuple):
     inside: str
     any_device: bool = False  # it must also give the same result whichever device runs it
     piece: tuple[int, int] | None = None  # the numbers of a map, and of its chunk or task
+    on_host: bool = False  # it runs in the host's process, even if the device is another one
 
     def refusal(self, call: str) -> FailedPreconditionError:
         """The error for a call that is not allowed there."""
