@@ -63,7 +63,8 @@ class GivenOutput(Output):
     def accept(self, rows: Rows, window: Rows, packed: Parts) -> Chunk:
         chunk = super().accept(rows, window, packed)
         if chunk.structure != self._structure:
-            raise chunk.other_structure("map", "out has", self._structure, self._buffers)
+            expected = trees.describe_tree(self._structure, self._buffers)
+            raise chunk.other_structure("map", f"out has {expected}")
         for index, leaf in enumerate(chunk.leaves):
             _require_fit(chunk, index, *self._forms[index])
             # It may also be a view of an input that an earlier output is about to overwrite.

@@ -11,7 +11,7 @@ from parallel_device.host.map import kinds
 from parallel_device.host.map.kinds import Form, Kind, Rows
 from parallel_device.host.map.results import Chunk, ChunkResults, Parts, take_apart
 from parallel_device.rules import trees
-from parallel_device.rules.leaves import UnfitLeafError, as_leaf, describe, is_object
+from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe, is_object
 
 _FOR_ROWS = (
     "If it drops or adds rows, as a filter does, pass {}. For sums and the like over the rows, "
@@ -73,14 +73,14 @@ class NewOutput(Output):
         super().__init__(halo, ragged, "ragged=True")
         self._rows = rows
         self._lock = threading.Lock()  # guards the making of `_first` and of each column
-        self._first: Chunk | None = None
+        self._first: tuple[trees.Structure, str] | None = None  # and what errors say of it
         self._columns: dict[int, _Column] = {}  # by the index of their leaf
         self._empty: dict[int, _Column] = {}  # chunk 0's, for leaves that may never get any rows
 
     def add(self, chunk: Chunk) -> None:
-        first = self._first or self._begin(chunk)
-        if chunk.structure != first.structure:
-            raise chunk.other_structure("map", f"{first.rows} gave", first.structure, first.leaves)
+        structure, expected = self._first or self._begin(chunk)
+        if chunk.structure != structure:
+            raise chunk.other_structure("map", expected)
         for index, leaf in enumerate(chunk.leaves):
             kind = kinds.kind_of(leaf)
             assert kind is not None
@@ -89,39 +89,43 @@ class NewOutput(Output):
                 column = self._columns.get(index) or self._add_column(chunk, index, kind)
                 column.add(chunk, index, kind)
             elif chunk.rows.start == 0:
-                self._empty[index] = _Column(chunk, index, kind, None)
+                self._empty[index] = _Column(chunk, index, kind)
                 self._empty[index].add(chunk, index, kind)
 
     def result(self) -> Any:
         assert self._first is not None
         columns = self._empty | self._columns
         leaves = [columns[index].result() for index in range(len(columns))]
-        return trees.unflatten(self._first.structure, leaves)
+        return trees.unflatten(self._first[0], leaves)
 
-    def _begin(self, chunk: Chunk) -> Chunk:
+    def _begin(self, chunk: Chunk) -> tuple[trees.Structure, str]:
+        first = chunk.structure, chunk.as_expected()
         with self._lock:
-            self._first = self._first or chunk
+            self._first = self._first or first
             return self._first
 
     def _add_column(self, chunk: Chunk, index: int, kind: Kind) -> "_Column":
-        column = _Column(chunk, index, kind, None if self._ragged else self._rows)
+        column = _Column(chunk, index, kind)
         with self._lock:
-            return self._columns.setdefault(index, column)
+            if index not in self._columns:
+                if not self._ragged:
+                    column.allocate(self._rows, chunk.leaves[index])
+                self._columns[index] = column
+            return self._columns[index]
 
 
 class _Column:
-    """One leaf of all the results. Each chunk writes to a place of its own in it.
+    """One leaf of all the results. Each chunk writes to a place of its own in it."""
 
-    An array whose `rows` and dtype are known is filled as they come. The rest is joined at the end.
-    """
-
-    def __init__(self, chunk: Chunk, index: int, kind: Kind, rows: int | None) -> None:
-        leaf = chunk.leaves[index]
+    def __init__(self, chunk: Chunk, index: int, kind: Kind) -> None:
         self._kind, self._library = kind, chunk.libraries.get(index)
         self._form, self._source = _form(chunk, index, kind), chunk.rows
         self._parts: dict[int, Any] = {}  # by the first row of their chunk
-        self._array = None
-        if rows is not None and kind is kinds.ARRAYS and leaf.dtype.kind not in "US":
+        self._array: Array | None = None
+
+    def allocate(self, rows: int, leaf: Any) -> None:
+        """Fill one array as the results come, if `leaf` settles its dtype. Else they are joined."""
+        if self._kind is kinds.ARRAYS and leaf.dtype.kind not in "US":
             self._array = np.empty((rows, *leaf.shape[1:]), leaf.dtype)
 
     def add(self, chunk: Chunk, index: int, kind: Kind) -> None:

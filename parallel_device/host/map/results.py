@@ -34,15 +34,21 @@ class Chunk(NamedTuple):
         """What messages call a leaf."""
         return f"{trees.path('the result', self.structure, index)} for {self.rows}"
 
-    def other_structure(
-        self, call: str, source: str, structure: Structure, leaves: list[Any], remedy: str = ""
-    ) -> MismatchError:
-        """The error if `source` has other containers."""
+    def other_structure(self, call: str, expected: str, remedy: str = "") -> MismatchError:
+        """The error if it has other containers than those of which `expected` tells."""
         return MismatchError(
-            f"in {call}, the result for {self.rows} is {_tree(self.structure, self.leaves)}, but "
-            f"{source} {_tree(structure, leaves)}. Every chunk must return the same containers "
-            f"and keys.{remedy}"
+            f"in {call}, the result for {self.rows} is {self._tree()}, but {expected}. "
+            f"Every chunk must return the same containers and keys.{remedy}"
         )
+
+    def as_expected(self) -> str:
+        """What `other_structure` says of this chunk, if it came first."""
+        return f"{self.rows} gave {self._tree()}"
+
+    def _tree(self) -> str:
+        if self.structure is None and not hasattr(self.leaves[0], "dtype"):
+            return type(self.leaves[0]).__name__
+        return trees.describe_tree(self.structure, self.leaves)
 
 
 class ChunkResults(ABC):
@@ -90,9 +96,3 @@ def take_apart(call: str, result: Any, admit: Callable[[Any], Any]) -> Parts:
                 where = trees.path("the result", structure, index)
                 raise InvalidArgumentError(f"in {call}, {where} {unfit}") from None
     return leaves, structure, libraries
-
-
-def _tree(structure: Structure, leaves: list[Any]) -> str:
-    if structure is None and not hasattr(leaves[0], "dtype"):
-        return type(leaves[0]).__name__
-    return trees.describe_tree(structure, leaves)

@@ -81,8 +81,7 @@ class _LeafTotals(ChunkResults):
                 for _ in chunk.leaves
             ]
         elif chunk.structure != first.structure:
-            source, remedy = f"{first.rows} gave", f" {_OWN_OPERATOR}"
-            raise chunk.other_structure("map_reduce", source, first.structure, first.leaves, remedy)
+            raise chunk.other_structure("map_reduce", first.as_expected(), f" {_OWN_OPERATOR}")
         self._libraries |= chunk.libraries
         for index, (leaf, total) in enumerate(zip(chunk.leaves, self._totals, strict=True)):
             try:

@@ -21,11 +21,12 @@ _FOLDING = Restriction("an operator of map_reduce", any_device=True, on_host=Tru
 
 
 class Work(ABC, Generic[Piece]):
-    """Numbered pieces, and what becomes of their results. Its fields never change.
+    """Numbered pieces, and what becomes of their results.
 
     `function` runs on the devices. The methods run in the host's process, on the devices' threads.
     """
 
+    # These never change:
     noun: ClassVar[str]  # what a piece is called
     call: str
     function: Callable[..., Any]
