@@ -36,7 +36,7 @@ class Operator:
         return self.name not in TABLE
 
     @property
-    def takes_objects(self) -> bool:
+    def folds_whole(self) -> bool:
         """Whether it is applied to two whole values, and not leaf by leaf."""
         return not isinstance(self.function, np.ufunc)
 

@@ -20,10 +20,9 @@ from parallel_device.rules.rule import Computation, Rule
 
 
 @dataclass(frozen=True, slots=True)
-class AllReduce(Rule):
-    """`[functools.reduce(function, xs)] * n`."""
+class OwnReduction(Rule):
+    """What these reductions share."""
 
-    name = "all_reduce"
     op: str = field(compare=False)  # the operator's name
     code: str  # what members must agree on
 
@@ -32,10 +31,6 @@ class AllReduce(Rule):
 
     def check(self, column: Sequence[Leaf], computation: Computation) -> None:
         agreement.same_shape(column, SAME_SHAPE)
-
-    def compute(self, column: Sequence[Leaf], plan: None, computation: Computation) -> list[Leaf]:
-        total = functools.reduce(_function(computation), _values(column))
-        return [self._kept(total, column[0])] * computation.size
 
     def _kept(self, total: Any, given: Leaf) -> Leaf:
         """A total in the form of a member's leaf, which no later call of the function can reach."""
@@ -46,7 +41,17 @@ class AllReduce(Rule):
 
 
 @dataclass(frozen=True, slots=True)
-class Reduce(AllReduce):
+class AllReduce(OwnReduction):
+    """`[functools.reduce(function, xs)] * n`."""
+
+    name = "all_reduce"
+
+    def compute(self, column: Sequence[Leaf], plan: None, computation: Computation) -> list[Leaf]:
+        return [self._kept(_total(column, computation), column[0])] * computation.size
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce(OwnReduction):
     """`functools.reduce(function, xs)` on the root."""
 
     name = "reduce"
@@ -59,11 +64,11 @@ class Reduce(AllReduce):
     def compute(self, column: Sequence[Leaf], plan: None, computation: Computation) -> list[Leaf]:
         if computation.offers[self.root].is_remote:
             return [None] * computation.size
-        return AllReduce.compute(self, column, plan, computation)
+        return [self._kept(_total(column, computation), column[0])] * computation.size
 
 
 @dataclass(frozen=True, slots=True)
-class Scan(AllReduce):
+class Scan(OwnReduction):
     """`itertools.accumulate(xs, function)`."""
 
     name = "scan"
@@ -78,14 +83,14 @@ class Scan(AllReduce):
 
 
 @dataclass(frozen=True, slots=True)
-class ReduceScatter(AllReduce):
+class ReduceScatter(OwnReduction):
     """`np.array_split(functools.reduce(function, xs), n, axis)`, for each leaf of the total."""
 
     name = "reduce_scatter"
     axis: int
 
     def compute(self, column: Sequence[Leaf], plan: None, computation: Computation) -> list[Leaf]:
-        total = functools.reduce(_function(computation), _values(column))
+        total = _total(column, computation)
         leaves, structure, restorers = trees.take_apart(total, "the result of op")
         try:
             axes = [agreement.axis_of(leaf, self.axis) for leaf in leaves]
@@ -95,6 +100,10 @@ class ReduceScatter(AllReduce):
         parts = ([each[position] for each in shards] for position in range(computation.size))
         results = (trees.restored(trees.unflatten(structure, part), restorers) for part in parts)
         return [self._kept(result, column[0]) for result in results]
+
+
+def _total(column: Sequence[Leaf], computation: Computation) -> Any:
+    return functools.reduce(_function(computation), _values(column))
 
 
 def _function(computation: Computation) -> Callable[[Any, Any], Any]:

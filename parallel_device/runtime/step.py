@@ -273,7 +273,7 @@ class Restriction(NamedTuple):
     inside: str
     any_device: bool = False  # it must also give the same result whichever device runs it
     piece: tuple[int, int] | None = None  # the numbers of a map, and of its chunk or task
-    on_host: bool = False  # it runs in the host's process, even if the device is another one
+    for_all: bool = False  # it works for all devices, perhaps in a process with no device's values
 
     def refusal(self, call: str) -> FailedPreconditionError:
         """The error for a call that is not allowed there."""
@@ -284,6 +284,14 @@ class Restriction(NamedTuple):
             f"{call} cannot be called inside {self.inside}, which {why}. "
             "Call it in a function that you pass to device.execute."
         )
+
+    def require_values(self, what: str) -> None:
+        """Refuse `what`, which has a value on each device, where no device's is at hand."""
+        if self.for_all:
+            raise FailedPreconditionError(
+                f"{what} cannot be used inside {self.inside}, which works for all devices at once. "
+                "Read it beforehand, and capture the plain value."
+            )
 
 
 class Member(MemberRecord):

@@ -289,7 +289,7 @@ def _post_reduction(
     x: Any,
     op: Op,
     rule: type[Rule],
-    own_rule: type[own_reductions.AllReduce],
+    own_rule: type[own_reductions.OwnReduction],
     *options: int,
 ) -> Operation[Any]:
     operator = checked_operator(op)

@@ -152,7 +152,7 @@ def test_chunks_and_tasks_use_their_devices_objects(make_device):
     device.map(lambda x: seen.value[1].extend(x.tolist()) or x, np.arange(4, 8))
     first, second = device.collect(lambda own: own[1], seen)
     assert first[0] == 0 and second[0] == 1 and sorted(first + second) == list(range(8))
-    with pytest.raises(pdev.FailedPreconditionError, match=r"operator.*the function that you map"):
+    with pytest.raises(pdev.FailedPreconditionError, match=r"PerDevice .* inside an operator"):
         device.map_reduce(len, np.ones(2), op=lambda a, b: seen.value)
 
 

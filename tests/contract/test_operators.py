@@ -146,6 +146,25 @@ def test_an_operator_cannot_depend_on_the_device_that_runs_it(make_device, call)
         make_device(2).execute(pdev.all_reduce, 1, lambda a, b: call())
 
 
+@pytest.mark.parametrize("kind", ["ParallelTensor", "Variable", "PerDevice"])
+def test_an_operator_captures_plain_values_and_no_devices_own(make_device, kind):
+    device = make_device(2)
+    tensor, variable = device.replicate(np.array(10)), device.variable(np.array(10))
+    handle = device.create(lambda: 10)
+    read = {
+        "ParallelTensor": lambda: int(np.asarray(tensor)),
+        "Variable": lambda: int(variable.value),
+        "PerDevice": lambda: handle.value,
+    }[kind]
+    refusal = f"a {kind} cannot be used inside an operator.* Read it beforehand"
+    with pytest.raises(pdev.FailedPreconditionError, match=refusal):
+        device.execute(pdev.all_reduce, 1, lambda a, b: a + b + read())
+    with pytest.raises(pdev.FailedPreconditionError, match=refusal):
+        device.map_reduce(len, np.arange(2), op=lambda a, b: a + b + read())
+    plain = device.collect(read)[0]
+    assert device.collect(pdev.all_reduce, 1, lambda a, b: a + b + plain) == [12, 12]
+
+
 def test_unfit_operators_are_explained(make_device):
     device = make_device(2)
     for step, explanation in [

@@ -22,7 +22,7 @@ _OWN_OPERATOR = "To fold other values, pass a function of two results as op=, su
 def total_for(op: Any) -> ChunkResults:
     """What folds the chunks' results with the argument `op`."""
     operator = checked_operator(op, ("sum", "prod", "min", "max"))
-    return _WholeTotal(operator) if operator.takes_objects else _LeafTotals(operator)
+    return _WholeTotal(operator) if operator.folds_whole else _LeafTotals(operator)
 
 
 class _WholeTotal(ChunkResults):

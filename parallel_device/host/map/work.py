@@ -17,7 +17,7 @@ from parallel_device.runtime.tracing.tracer import UNTRACED, tracer_of
 
 Piece = TypeVar("Piece")
 
-_FOLDING = Restriction("an operator of map_reduce", any_device=True, on_host=True)
+_FOLDING = Restriction("an operator of map_reduce", any_device=True, for_all=True)
 
 
 class Work(ABC, Generic[Piece]):
@@ -92,7 +92,7 @@ class _Run:
         self._number = next(core.maps)
         consume = work.add if work.adds_in_order else None
         self._feed = Feed(work.call, work.count, core.topology.size, consume)
-        self._reading = Restriction(f"an input of {work.call}", any_device=True, on_host=True)
+        self._reading = Restriction(f"an input of {work.call}", any_device=True, for_all=True)
         self._inside = f"a {work.noun} of {work.call}"
 
     def work_through(self) -> None:

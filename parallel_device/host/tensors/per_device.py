@@ -47,11 +47,8 @@ class PerDevice(DeviceLocal, Generic[T]):
                 f"the objects of this PerDevice live on {self._device!r}, and only its device code "
                 "has their .value. To read them, use that device's collect(fn, handle)."
             )
-        if member.restriction is not None and member.restriction.on_host:
-            raise FailedPreconditionError(
-                f"a PerDevice has no .value inside {member.restriction.inside}, which runs in the "
-                "host's process. Use it in the function that you map."
-            )
+        if member.restriction is not None:
+            member.restriction.require_values("a PerDevice")
         found: T = self._components[member.rank]
         return found
 

@@ -208,7 +208,10 @@ class ParallelTensor(Operations):
         if member is None:
             return None
         restriction = member.restriction
-        if restriction is not None and restriction.any_device and not self._replicated:
+        if restriction is None:
+            return member.rank
+        restriction.require_values("a ParallelTensor")
+        if restriction.any_device and not self._replicated:
             first, *others = self._arrays()
             if not all(is_same(first, other) for other in others):
                 raise TensorUseError(

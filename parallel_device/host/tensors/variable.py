@@ -69,6 +69,7 @@ class Variable(DeviceLocal):
         if member is None:
             return self._core.run("Variable.value", getattr, self, "value")
         if member.restriction is not None and member.restriction.any_device:
+            member.restriction.require_values("a Variable")
             self._require_alike(member, member.restriction.inside)
         leaves, structure = self._cell.read(member)
         # Views, because whoever holds the array itself can reshape it or make it writable.
