@@ -6,6 +6,8 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 
+from parallel_device.stress import explore
+
 EXAMPLE = Path(__file__).parents[2] / "scripts" / "examples" / "train_torch.py"
 EPOCHS = 3
 
@@ -40,3 +42,8 @@ def test_uneven_and_empty_shares_give_the_serial_weights(make_device, example, b
     trained = example["main"](make_device(3))
     serial = train_serially(example)
     torch.testing.assert_close(trained.state_dict(), serial.state_dict(), rtol=0, atol=1e-12)
+
+
+def test_the_stress_runner_finds_no_fault(example):
+    example["BATCH"] = 500
+    assert explore(example["main"], devices=3, runs=4).failures == []

@@ -10,6 +10,8 @@ from parallel_device.stress import explore, replay, tokens
 from tests.stress.programs import CASES, DEEP
 
 ROOT = Path(__file__).parents[2]
+FOLDER = ROOT / "scripts" / "examples"
+EXAMPLES = sorted(set(FOLDER.glob("*.py")) - {FOLDER / "train_torch.py"})  # see tests/libraries
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -37,7 +39,7 @@ def test_a_correct_twin_passes(name):
     assert report.runs >= 200
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("scripts/examples/*.py")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda p: p.stem)
 def test_an_example_passes(path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [path.name])
     main = runpy.run_path(str(path))["main"]
