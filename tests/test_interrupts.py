@@ -82,6 +82,7 @@ def submit(device, count):
 
 @pytest.mark.parametrize("call", [execute, fail, submit])
 @pytest.mark.parametrize("backend", [pdev.ParallelDevice, Simulator])
+@pytest.mark.slow
 def test_the_device_works_after_an_interrupt_on_any_line(backend, call):
     with backend(2) as device:
         count = device.variable(0)

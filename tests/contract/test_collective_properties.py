@@ -119,6 +119,7 @@ def test_a_group_counts_in_its_own_order(make_device):
     check_cases(make_device(4), [3, 0, 2], range(15))
 
 
+@pytest.mark.slow
 def test_large_arrays_give_the_same_bits(make_device):
     check_cases(make_device(3), [0, 1, 2], range(2), large=True)
 

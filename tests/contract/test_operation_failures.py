@@ -162,6 +162,7 @@ def test_many_forgotten_operations_fit_a_screen(device):
 
 
 @pytest.mark.needs("shared_memory")
+@pytest.mark.slow
 def test_open_operations_have_a_limit(make_device):
     def run():
         for count[0] in range(200_000):

@@ -57,6 +57,7 @@ example["main"](pdev.ParallelDevice(4))
 """
 
 
+@pytest.mark.slow
 def test_digits_killed_on_4_devices_resume_on_3_to_the_weights_of_1(train, tmp_path, capsys):
     arguments = "--checkpoint", tmp_path / "digits"
     command = [sys.executable, "-c", PACED, EXAMPLES / "train_digits.py", *arguments]

@@ -46,6 +46,7 @@ def pipeline_parallel():
         ({"pp": 8, "dp": 64}, pipeline_parallel),
     ],
 )
+@pytest.mark.slow
 def test_a_plan_takes_the_time_that_arithmetic_gives(mesh, arithmetic, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["parallel_plans.py", "--microbatches", "2"])
     with Simulator(mesh, cluster=Cluster.load(EXAMPLES / "cluster.toml")) as device:

@@ -83,6 +83,7 @@ def test_a_short_soak_passes_and_ends_steps_in_every_way():
 
 
 @pytest.mark.parametrize("broken", SABOTAGE)
+@pytest.mark.slow
 def test_the_soak_notices(broken):
     sabotage, complaint = SABOTAGE[broken]
     # Only those that end by running out of patience get little of it.

@@ -15,6 +15,7 @@ EXAMPLES = sorted(set(FOLDER.glob("*.py")) - {FOLDER / "train_torch.py"})  # see
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_bug_is_found_and_its_token_replays(name):
     case = CASES[name]
     failures = explore(case.buggy, **case.options).failures
@@ -33,6 +34,7 @@ def test_a_bug_is_found_and_its_token_replays(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_correct_twin_passes(name):
     report = explore(CASES[name].twin, **CASES[name].options)
     assert report.failures == []

@@ -214,6 +214,7 @@ def test_override(pdev_device): ...
         assert remedy in output
 
 
+@pytest.mark.slow
 def test_the_command_that_an_xdist_worker_prints_replays_and_never_passes_falsely(shell):
     _, output = shell("python -m pytest -n 2", RACE)
     assert "1 failed, 3 passed" in output, output
