@@ -73,7 +73,9 @@ class WriteWatch:
                 self.found = (
                     f"a read-only {describe(array)} was changed during {self._during}. It belongs "
                     f"to {name}, whose memory devices may share. np.add.at, torch.from_numpy and "
-                    "SciPy's overwrite_* options ignore the read-only flag, so give them a .copy()."
+                    "SciPy's overwrite_* options ignore the read-only flag, so give them a "
+                    ".copy(). To write to the array that a tensor was made of, make the tensor "
+                    "with copy=True."
                 )
 
     def close(self) -> None:

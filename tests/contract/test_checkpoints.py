@@ -225,6 +225,28 @@ def test_look_alikes_are_told_apart_wherever_they_differ(make_device, tmp_path):
     assert len(json.loads((tmp_path / "manifest.json").read_text())["arrays"]) == 2
 
 
+def test_text_that_would_be_mostly_padding_is_refused(make_device, tmp_path):
+    device, texts = make_device(2), ["a"] * 2000 + ["b" * 50_000]
+    array = np.array(texts, np.dtypes.StringDType())
+    tensor = device.pack([array[:-1], array[-1:]])  # each component alone is even
+    for uneven in array, tensor:
+        with pytest.raises(pdev.InvalidArgumentError, match=r'state\["x"\] has 54,001 .*tolist'):
+            device.save(tmp_path, {"x": uneven})
+    assert os.listdir(tmp_path) == []
+    device.save(tmp_path, [array.tolist(), device.concatenate(tensor).tolist()])
+    assert device.load(tmp_path) == [texts, texts]
+
+
+def test_a_like_that_does_not_fit_is_shown_as_given_and_none_mends_it(make_device, tmp_path):
+    device = make_device(2)
+    device.save(tmp_path, {"model": {"w": 1}, "moments": {0: 2}})
+    with pytest.raises(pdev.InvalidArgumentError, match=r"like is a dict of \['w'\].*\['model'\]"):
+        device.load(tmp_path, select=["model"], like={"w": 0})
+    with pytest.raises(pdev.InvalidArgumentError, match=r'like\["moments"\] .* put None there'):
+        device.load(tmp_path, like={"model": {"w": 0}, "moments": {}})
+    assert device.load(tmp_path, like={"model": {"w": 0}, "moments": None})["moments"] == {0: 2}
+
+
 def test_text_and_bytes_keep_every_byte(make_device, tmp_path):
     old, new = make_device(2), make_device(3)
     words = np.array(["é\0", "\0\x01 longer"], np.dtypes.StringDType())
@@ -283,7 +305,7 @@ def test_the_advice_for_what_cannot_be_stored_works(make_device, tmp_path):
         (sparse, r"its \.toarray\(\)", lambda x: x.toarray()),
         (np.poly1d([1, 2]), "np.asarray", np.asarray),
         ({1, 2}, "pickle.dumps", pickle.dumps),
-        (collections.Counter("aab"), "dicts and lists", dict),
+        (collections.Counter("aab"), r"dict\(\.\.\.\) of it", dict),
         (np.array([1, None]), r"\.tolist\(\)", np.ndarray.tolist),
         (with_gaps, "astype", lambda x: x.astype("T")),
         (Phantom(3), r"its \.shape", lambda x: x.shape),

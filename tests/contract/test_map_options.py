@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import operator
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -220,6 +221,9 @@ ADVICE = {  # a mistake, the advice that it gets, that advice applied, and its r
     "ragged with a halo": (
         lambda d: d.map(lambda x: x[slope(x) > 0], X, halo=1, ragged=True), "to a mask first",
         lambda d: X[d.map(lambda x: slope(x) > 0, X, halo=1)], X[1:]),
+    "a window": (
+        lambda d: d.map(np.diff, X), "pass halo= and pad",
+        lambda d: d.map(slope, X, halo=1), slope(X)),
     "a halo cut off": (
         lambda d: d.map(np.diff, X, halo=1), "Pad the result",
         lambda d: d.map(slope, X, halo=1), slope(X)),
@@ -242,13 +246,16 @@ ADVICE = {  # a mistake, the advice that it gets, that advice applied, and its r
         lambda d: d.map(count, X), "map_reduce with a function as op=",
         lambda d: d.map_reduce(count, X, op=operator.add), {False: 9, True: 3}),
     "objects, summed": (
-        lambda d: d.map_reduce(count, X), "such as operator.add",
+        lambda d: d.map_reduce(count, X), "operator.add suits",
+        lambda d: d.map_reduce(count, X, op=operator.add), {False: 9, True: 3}),
+    "keys that differ": (
+        lambda d: d.map_reduce(lambda x: dict(count(x)), X), "Counters, which count by keys",
         lambda d: d.map_reduce(count, X, op=operator.add), {False: 9, True: 3}),
     "text, summed": (
-        lambda d: d.map_reduce(lambda x: "a", X), "such as operator.add",
+        lambda d: d.map_reduce(lambda x: "a", X), "operator.add suits",
         lambda d: d.map_reduce(lambda x: "a", X, op=operator.add), "a" * 12),
     "lists, summed": (
-        lambda d: d.map_reduce(lambda x: odd(x).tolist(), X), "such as operator.add",
+        lambda d: d.map_reduce(lambda x: odd(x).tolist(), X), "operator.add suits",
         lambda d: d.map_reduce(lambda x: odd(x).tolist(), X, op=operator.add), odd(X)),
     "two dtypes": (
         lambda d: d.map(uneven, X), "astype",
@@ -281,6 +288,35 @@ ADVICE = {  # a mistake, the advice that it gets, that advice applied, and its r
         lambda d: d.map(np.add, X, d.create(int)), "capture it, and use its .value",
         lambda d: d.map(lambda x, own=d.create(int): x + own.value, X), X),  # noqa: B008
 }  # fmt: skip
+
+
+def test_a_path_is_told_to_be_opened(make_device, tmp_path):
+    device, path = make_device(2), tmp_path / "x.npy"
+    np.save(path, X)
+    for name in path, str(path):
+        with pytest.raises(pdev.InvalidArgumentError, match=r"arrays\[0\] .* np\.load"):
+            device.map(abs, name)
+    assert_same(device.map(abs, np.load(path, mmap_mode="r")), X)
+
+
+@pytest.mark.needs("shared_memory", "real_time")
+def test_a_cancellation_ends_the_folding_of_results_that_wait(make_device):
+    manager, folded, last_has_begun = pdev.CancellationManager(), [], threading.Event()
+
+    def first_comes_last(x):
+        if x[0] == 4:
+            last_has_begun.set()
+        if x[0] == 0:
+            last_has_begun.wait()
+        return x[0]
+
+    def fold(total, value):
+        folded.append(value)
+        manager.start_cancel()
+
+    with pytest.raises(pdev.CancelledError):
+        make_device(2).map_reduce(first_comes_last, X[:5], op=fold, cancellation=manager)
+    assert folded == [1]
 
 
 @pytest.mark.parametrize("case", ADVICE)

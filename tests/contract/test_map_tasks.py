@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
+from parallel_device.simulation import Simulator
 from tests.contract.arrays import assert_mentions
 from tests.freeing import is_freed
 
@@ -200,6 +201,12 @@ def test_a_map_can_be_timed_out_or_cancelled(make_device, call):
     manager.start_cancel()
     with pytest.raises(pdev.CancelledError):
         getattr(device, call)(abs, np.ones(9), cancellation=manager)
+
+
+def test_a_timeout_names_the_tasks_that_are_unfinished():
+    with Simulator(2) as device, pytest.raises(pdev.DeadlineExceededError) as caught:
+        device.map_tasks(pdev.sleep, [1, 1e6, 1, 1, 1e6, 1], timeout=10)
+    assert caught.value.__notes__[-1] == "Unfinished in map_tasks: task 1, task 4"
 
 
 def test_a_cancellation_midway_gives_no_partial_list(make_device):

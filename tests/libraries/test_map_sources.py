@@ -204,7 +204,7 @@ def test_advice_on_frames_works(make_device):
 
     pd.testing.assert_frame_equal(device.map(dummies, frame), dummies(frame))
     for fn in lambda x: x.astype("category"), lambda x: x.astype("category") if x.any() else x:
-        with pytest.raises(pdev.MismatchError, match=r"categories=.*astype"):
+        with pytest.raises(pdev.MismatchError, match=r"categories=.*CategoricalDtype that lists"):
             device.map(fn, frame.x)
     common = pd.CategoricalDtype(frame.x)
     assert device.map(lambda x: x.astype(common), frame.x).dtype == common
@@ -213,9 +213,12 @@ def test_advice_on_frames_works(make_device):
     assert device.map(lambda x: x.to_numpy(), frame.name).tolist() == frame.name.tolist()
     with pytest.raises(pdev.MismatchError, match=r"a DataFrame of 0 rows.*ragged=True"):
         device.map(lambda rows: rows[rows.x > 0], frame)
-    with pytest.raises(pdev.InvalidArgumentError, match=r"is a Series.*operator\.add"):
-        device.map_reduce(lambda kind: kind.value_counts(), frame.kind)
-    counts = device.map_reduce(lambda kind: kind.value_counts(), frame.kind, op=operator.add)
+    words = frame.kind.astype(str)  # most chunks have no count of "b"
+    with pytest.raises(pdev.InvalidArgumentError, match=r"is a Series.*a\.add\(b, fill_value=0"):
+        device.map_reduce(pd.Series.value_counts, words)
+    counts = device.map_reduce(
+        pd.Series.value_counts, words, op=lambda a, b: a.add(b, fill_value=0)
+    )
     assert counts.to_dict() == {"a": 49, "b": 1}
 
 
@@ -237,3 +240,77 @@ def test_xarray_objects_are_cut_and_joined_along_their_first_dimension(make_devi
     with pytest.raises(pdev.MismatchError, match=r"DataArray of one value.*map_reduce"):
         device.map(lambda x: x.sum(), array)
     assert device.map_reduce(lambda x: x.sum(), array, op=operator.add, chunk_rows=25) == X.sum()
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_the_dimension_that_is_cut_must_come_first(make_device, ragged):
+    device = make_device(2)
+    array = xr.DataArray(X[:6], dims=("t", "place"))
+    weights, options = array[0], {"chunk_rows": 3, "ragged": ragged}  # so that chunks are square
+    with pytest.raises(pdev.MismatchError, match=r"the result .*\.transpose\('t', \.\.\.\)"):
+        device.map(lambda x: weights * x, array, **options)
+    mended = device.map(lambda x: (weights * x).transpose("t", ...), array, **options)
+    xr.testing.assert_identical(mended, array * weights)
+    with pytest.raises(pdev.InvalidArgumentError, match=r"arrays\[1\] .*\.transpose\('t'"):
+        device.map(np.add, array[:3], array[:3].T)
+
+
+def test_coordinates_that_differ_by_chunk_are_refused(make_device):
+    device, array = make_device(2), xr.DataArray(X[:4], dims=("t", "place"))
+
+    def stamped(x):
+        return x.assign_coords(first=x[0, 0].item())
+
+    with pytest.raises(pdev.MismatchError, match=r"joined along 't'.*drop_vars"):
+        device.map(stamped, array)
+    xr.testing.assert_identical(device.map(lambda x: stamped(x).drop_vars("first"), array), array)
+
+
+WRAPPERS = {
+    "xarray": xr.DataArray,
+    "series": lambda x: pd.Series(x, copy=False),
+    "frame": lambda x: pd.DataFrame(x[:, None], copy=False),
+    "masked": lambda x: np.ma.array(x, mask=np.zeros(len(x), bool)),
+}
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_a_chunk_that_is_written_to_changes_no_other_and_not_the_input(make_device, kind):
+    def double(x):
+        x *= 2
+        return x
+
+    ones = np.ones(8)
+    doubled = make_device(2).map(double, WRAPPERS[kind](ones), halo=1, chunk_rows=2)
+    assert (np.ravel(doubled).tolist(), ones.tolist()) == ([2] * 8, [1] * 8)
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_out_may_be_the_same_rows_of_a_wrapped_array_but_no_others(make_device, kind):
+    device, x = make_device(2), np.arange(8.0)
+    with pytest.raises(pdev.InvalidArgumentError, match="overlaps other rows of an input"):
+        device.map(lambda rows: -np.array(rows).ravel(), WRAPPERS[kind](x[::-1]), out=x)
+    device.map(lambda rows: -np.array(rows).ravel(), WRAPPERS[kind](x), out=x)
+    assert_same(x, -np.arange(8.0))
+
+
+def test_a_dataset_of_subarrays_can_be_its_own_out(make_device, file):
+    dataset = file.create_dataset("x", (50,), np.dtype(("f8", (3,))))
+    dataset[:] = X
+    make_device(2).map(np.negative, dataset, out=dataset)
+    assert_same(dataset[:], -X)
+
+
+def test_no_write_begins_once_the_call_has_been_stopped():
+    manager, later = pdev.CancellationManager(), np.zeros(4)
+
+    class Cancelling(zarr.storage.MemoryStore):
+        async def set(self, key, *args, **kwargs):
+            if key.startswith("c/"):  # data
+                manager.start_cancel()
+            await super().set(key, *args, **kwargs)
+
+    out = zarr.create_array(Cancelling(), shape=(4,), chunks=(4,), dtype="f8"), later
+    with pdev.ParallelDevice(2) as device, pytest.raises(pdev.CancelledError):
+        device.map(lambda x: (x, x), np.ones(4), out=out, chunk_rows=4, cancellation=manager)
+    assert (out[0][:].tolist(), later.tolist()) == ([1] * 4, [0] * 4)

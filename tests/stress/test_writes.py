@@ -122,3 +122,13 @@ def test_writes_to_what_is_writable_pass():
         device.map(np.negative, x, out=x)
 
     assert explore(program, devices=2, runs=3).failures == []
+
+
+def test_a_write_to_a_tensors_source_is_allowed_by_a_copy():
+    def program(device, copy):
+        x = np.ones(2)
+        device.execute(lambda part: x.put(pdev.rank(), 2 * part), device.split(x, copy=copy))
+
+    [failure] = explore(lambda device: program(device, False), devices=2, runs=3).failures
+    assert "make the tensor with copy=True" in str(failure.error)
+    assert explore(lambda device: program(device, True), devices=2, runs=3).failures == []

@@ -135,8 +135,8 @@ def selected(tree: Node, keys: list[Any]) -> Branch:
 
 def narrowed(prefix: Any, keys: list[Any]) -> Any:
     """A tree prefix of a state, without the top-level keys that are not among these."""
-    if not isinstance(prefix, dict):
-        return prefix
+    if not isinstance(prefix, dict) or not all(key in prefix for key in keys):
+        return prefix  # so that an error shows it as it was given
     narrow = copy.copy(prefix)  # of its own class
     for key in prefix:
         if key not in keys:
@@ -239,7 +239,7 @@ def _matched(node: Node, tree: Any, where: str) -> dict[Any, Any] | None:
             return dict(zip(ours, theirs.values(), strict=True))
     raise InvalidArgumentError(
         f"{where} is {describe(given)}, but the state has {describe(node)} there. "
-        "Give it the state's containers and keys."
+        "Give it the state's containers and keys, or put None there."
     )
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -112,8 +112,7 @@ def _take_apart(core: Core, state: Any) -> tuple[outline.Node, list[_Leaf]]:
             return bytes(value)
         with naming("save", name):
             leaf = _leaf(core, localized(value), name)
-            if encodings.needed_for(leaf.data.dtype) is None:
-                shards.spell_dtype(leaf.data.dtype)
+            _require_storable(core, leaf)
         leaves.append(leaf)
         return outline.Slot(len(leaves) - 1)
 
@@ -148,11 +147,23 @@ def _leaf(core: Core, value: Any, name: str) -> _Leaf:
     return _Leaf(name, kind, np.asarray(as_leaf(value)), foreign.library_of(value))
 
 
+def _require_storable(core: Core, leaf: _Leaf) -> None:
+    encoding, measure = encodings.needed_for(leaf.data.dtype), encodings.TextSize.of
+    if encoding is None:
+        shards.spell_dtype(leaf.data.dtype)
+    elif encoding in encodings.TEXT and leaf.kind == "tensor":
+        encodings.require_even(core.collect("save", measure, leaf.data))
+    elif encoding in encodings.TEXT:
+        encodings.require_even([measure(leaf.data)])
+
+
 def _remedy(kind: type) -> str:
     if dataclasses.is_dataclass(kind):
         return "Decorate its class with @pdev.register_dataclass."
     if hasattr(kind, "state_dict"):
         return "Save its .state_dict()."
+    if issubclass(kind, Mapping):
+        return "Save dict(...) of it."
     if hasattr(kind, "toarray"):
         return "Save its .toarray()."
     if hasattr(kind, "__array__"):

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from device_thread.errors import Cancelled
 from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.operation import Operation
 from parallel_device.runtime.step import Member
@@ -11,6 +12,12 @@ from parallel_device.runtime.step import Member
 T = TypeVar("T")
 
 _AHEAD = 4  # results that may wait for earlier ones, for each device
+
+
+def leave_if_stopped(member: Member) -> None:
+    """Call it after whatever may have taken long. The caller may even have its `out` back."""
+    if member.step.stopped:
+        raise Cancelled
 
 
 class Feed:
@@ -79,7 +86,8 @@ class Feed:
                 self._ready[index] = result
                 return
         is_next = True
-        while is_next and not member.abandoned:
+        while is_next:
+            leave_if_stopped(member)
             self._consume(result)
             del result  # it may be the user's object, which must not end under the lock
             with self._lock:

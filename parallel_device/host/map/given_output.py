@@ -1,18 +1,20 @@
 """The arrays in `map`'s `out=`: they must fit, and writing them must spoil nothing unread."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from device_thread.errors import InvalidArgumentError, MismatchError
 from parallel_device.host.map import kinds
+from parallel_device.host.map.feed import leave_if_stopped
+from parallel_device.host.map.inputs import Inputs
 from parallel_device.host.map.kinds import Rows
 from parallel_device.host.map.output import Output
 from parallel_device.host.map.results import Chunk, Parts
 from parallel_device.rules import aliasing, trees
 from parallel_device.rules.foreign import library_of
 from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe
+from parallel_device.runtime.call import current_member
 from parallel_device.runtime.failures import outcomes
 
 _SHARED = "shares memory with another output. Give each its own array."
@@ -22,8 +24,8 @@ _NO_OUT = "Drop out=, and use the result."
 class GivenOutput(Output):
     """An `out=` that has been checked against the inputs in memory, and their number of rows."""
 
-    def __init__(self, out: Any, rows: int, inputs: Sequence[Array], halo: int) -> None:
-        super().__init__(halo, False, "ragged=True in place of out=")
+    def __init__(self, inputs: Inputs, out: Any) -> None:
+        super().__init__(inputs, False, "ragged=True in place of out=")
         self._out = out
         leaves, self._structure = trees.flatten_arrays(out, "out")
         self._buffers: list[Any] = []
@@ -31,7 +33,7 @@ class GivenOutput(Output):
         for index, leaf in enumerate(leaves):
             store = kinds.store_of(leaf)
             try:
-                self._buffers.append(_buffer(leaf, store, rows))
+                self._buffers.append(_buffer(leaf, store, inputs.rows))
             except UnfitLeafError as unfit:
                 raise self._refusal(index, str(unfit)) from None
             if store is not None:
@@ -44,7 +46,8 @@ class GivenOutput(Output):
         self._book = aliasing.AddressBook(arrays)
         if pair := self._book.first_overlap():
             raise self._refusal(pair[1], _SHARED)
-        if spoilers := [index for x in inputs for index in self._over_other_rows(x)]:
+        in_memory = [x for source in inputs.sources for x in source.memory()]
+        if spoilers := [index for x in in_memory for index in self._over_other_rows(x)]:
             raise self._refusal(
                 min(spoilers),
                 "overlaps other rows of an input, which chunks may not have read yet. "
@@ -53,10 +56,10 @@ class GivenOutput(Output):
         # Two maps of one file have different addresses, so the book cannot vouch for them.
         self._first_foreign = [i for i, x in enumerate(arrays) if aliasing.owner(x) is None][:1]
         # Asking h5py for these would wait for whichever device is reading or writing.
-        self._forms = [(buffer.dtype, buffer.shape[1:]) for buffer in self._buffers]
-        self.in_order = halo > 0 or any(store.write_band > 1 for store in stores.values())
+        self._forms = [(x.dtype.base, x.shape[1:] + x.dtype.shape) for x in self._buffers]
+        self.in_order = inputs.halo > 0 or any(store.write_band > 1 for store in stores.values())
         self._backlogs = [
-            _Backlog(buffer, 2 * halo, stores[index].write_band if index in stores else 1)
+            _Backlog(buffer, 2 * inputs.halo, stores[index].write_band if index in stores else 1)
             for index, buffer in enumerate(self._buffers if self.in_order else ())
         ]
 
@@ -75,6 +78,7 @@ class GivenOutput(Output):
     def add(self, chunk: Chunk) -> None:
         start, stop = chunk.rows
         for index, leaf in enumerate(chunk.leaves):
+            leave_if_stopped(current_member("map"))
             try:
                 if self.in_order:
                     self._backlogs[index].add(leaf, stop)

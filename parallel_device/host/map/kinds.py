@@ -3,18 +3,21 @@
 No library is imported to recognise its values: until somebody has imported it, there are none.
 """
 
+import itertools
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from parallel_device.rules.leaves import UnfitLeafError
+from device_thread.errors import MismatchError
+from parallel_device.rules.leaves import Array, UnfitLeafError
 
 Form: TypeAlias = list[tuple[Any, ...]]
 """What parts must have in common to be joined. Each item is a format string and its values."""
+AxisName: TypeAlias = Hashable | None
 
 
 class Rows(NamedTuple):
@@ -50,6 +53,10 @@ class Kind(ABC):
         """About how much memory a row takes."""
         return int(value.dtype.itemsize * math.prod(value.shape[1:]))
 
+    def memory(self, value: Any) -> list[Array]:
+        """The arrays in memory that hold its rows, and that an `out=` could overlap."""
+        return []
+
     def form(self, value: Any) -> Form:
         """What other parts must share with this one."""
         return [("the type {.__name__}", type(value)), _row(value)]
@@ -71,6 +78,9 @@ class _Arrays(Kind):
 
 class _Masked(Kind):
     as_array = "filled(...)"
+
+    def memory(self, value: Any) -> list[Array]:
+        return [each for each in (value.data, value.mask) if each.ndim]
 
     def join(self, parts: Sequence[Any]) -> Any:
         joined = sys.modules["numpy.ma"].concatenate(parts)
@@ -98,7 +108,10 @@ class _Sparse(Kind):
 
 class _Pandas(Kind):
     as_array = "to_numpy()"
-    to_fit = "return the same columns and dtypes, with reindex(columns=...) and astype"
+    to_fit = (
+        "return the same columns and dtypes, with reindex(columns=...) and astype. "
+        "Categories need one pd.CategoricalDtype that lists them all"
+    )
 
     def cut(self, value: Any, rows: Rows) -> Any:
         return value.iloc[rows.start : rows.stop]
@@ -106,6 +119,10 @@ class _Pandas(Kind):
     def row_bytes(self, value: Any) -> int:
         dtypes = [value.dtype] if value.ndim == 1 else value.dtypes
         return sum(getattr(dtype, "itemsize", 8) for dtype in dtypes)
+
+    def memory(self, value: Any) -> list[Array]:
+        columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
+        return [each.to_numpy() for each in columns if isinstance(each.dtype, np.dtype)]
 
     def form(self, value: Any) -> Form:
         if value.ndim == 1:
@@ -130,6 +147,19 @@ class _Xarray(Kind):
     def row_bytes(self, value: Any) -> int:
         return sum(map(super().row_bytes, self._arrays(value)))
 
+    def memory(self, value: Any) -> list[Array]:
+        # xarray has no public way to tell whether `values` would read a whole file.
+        return [array.values for array in self._arrays(value) if array._in_memory]
+
+    def row_axis(self, value: Any, known: AxisName) -> AxisName:
+        arrays = self._arrays(value)
+        if any(known in array.dims[1:] for array in arrays):
+            raise UnfitLeafError(
+                f"does not begin with the dimension {known!r}, along which the rows are cut. "
+                f"Use its .transpose({known!r}, ...)."
+            )
+        return arrays[0].dims[0] if known is None else known
+
     def form(self, value: Any) -> Form:
         form: Form = [("the type {.__name__}", type(value))]
         for array in self._arrays(value):
@@ -140,7 +170,13 @@ class _Xarray(Kind):
         along = self._arrays(parts[0])[0].dims[0]
         # Nothing is broadcast or filled in: what does not lie along the rows must be equal.
         options = {"coords": "minimal", "compat": "equals", "join": "exact"}
-        return sys.modules["xarray"].concat(parts, along, **options)
+        try:
+            return sys.modules["xarray"].concat(parts, along, **options)
+        except ValueError as error:
+            raise MismatchError(
+                f"in map, the chunks' results cannot be joined along {along!r}. Coordinates that "
+                "do not lie along it must be the same in all, so remove the others with drop_vars."
+            ) from error
 
     def _arrays(self, value: Any) -> list[Any]:
         arrays = list(value.data_vars.values()) if _is(value, "xarray", "Dataset") else [value]
@@ -152,11 +188,11 @@ class _Xarray(Kind):
         return arrays
 
 
-ARRAYS, SPARSE = _Arrays(), _Sparse()
+ARRAYS, SPARSE, _XARRAY = _Arrays(), _Sparse(), _Xarray()
 _KINDS = (
     ("pandas", ("DataFrame", "Series"), _Pandas()),
     ("scipy.sparse", ("sparray", "spmatrix"), SPARSE),
-    ("xarray", ("DataArray", "Dataset"), _Xarray()),
+    ("xarray", ("DataArray", "Dataset"), _XARRAY),
     ("numpy.ma", ("MaskedArray",), _Masked()),
 )
 
@@ -166,6 +202,18 @@ def kind_of(value: Any) -> Kind | None:
     if type(value) is np.ndarray:
         return ARRAYS
     return next((kind for module, names, kind in _KINDS if _is(value, module, *names)), None)
+
+
+def row_axis(value: Any, known: AxisName) -> AxisName:
+    """The name of the axis that is cut, if it is `known` or `value` names it. It must be first."""
+    return _XARRAY.row_axis(value, known) if kind_of(value) is _XARRAY else known
+
+
+def first_difference(a: Form, b: Form) -> tuple[str, str]:
+    """What each of two unequal forms has where they part."""
+    pairs = itertools.zip_longest(a, b, fillvalue=("nothing in its place",))
+    ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
+    return str.format(*ours), str.format(*theirs)
 
 
 class Store(NamedTuple):

@@ -1,6 +1,5 @@
 """The output of `map`: the chunks' results, one below the other."""
 
-import itertools
 import threading
 from typing import Any
 
@@ -8,14 +7,15 @@ import numpy as np
 
 from device_thread.errors import InvalidArgumentError, MismatchError
 from parallel_device.host.map import kinds
+from parallel_device.host.map.inputs import Inputs
 from parallel_device.host.map.kinds import Form, Kind, Rows
 from parallel_device.host.map.results import Chunk, ChunkResults, Parts, take_apart
 from parallel_device.rules import trees
 from parallel_device.rules.leaves import Array, UnfitLeafError, as_leaf, describe, is_object
 
 _FOR_ROWS = (
-    "If it drops or adds rows, as a filter does, pass {}. For sums and the like over the rows, "
-    "use map_reduce."
+    "If a row needs its neighbours, as in np.diff, pass halo= and pad the result. If each row is "
+    "kept or dropped on its own, as in a filter, pass {}. For sums and the like, use map_reduce."
 )
 _FOR_HALOS = (
     'That includes the halo, which map then drops. Pad the result, as np.convolve(..., "same") '
@@ -30,9 +30,10 @@ _SCALARS = (
 class Output(ChunkResults):
     """Checks that each leaf of a result has its rows, and drops those of the halo."""
 
-    def __init__(self, halo: int, ragged: bool, for_filters: str) -> None:
+    def __init__(self, inputs: Inputs, ragged: bool, for_filters: str) -> None:
         self._ragged = ragged
-        self._remedy = _FOR_HALOS if halo else _FOR_ROWS.format(for_filters)
+        self._axis = inputs.axis
+        self._remedy = _FOR_HALOS if inputs.halo else _FOR_ROWS.format(for_filters)
 
     @staticmethod
     def pack(result: Any) -> Parts:
@@ -52,6 +53,11 @@ class Output(ChunkResults):
                     f"in map, {chunk.name(index)} is {_describe(leaf)}, not an array of rows. "
                     + ("To combine rows, use map_reduce." if chunk.structure is None else _SCALARS)
                 )
+            if self._axis is not None:
+                try:
+                    kinds.row_axis(leaf, self._axis)
+                except UnfitLeafError as unfit:
+                    raise MismatchError(f"in map, {chunk.name(index)} {unfit}") from None
             if not self._ragged and kind.length(leaf) != window.stop - window.start:
                 raise MismatchError(
                     f"in map, {chunk.name(index)} is {_describe(leaf)}, not an array of "
@@ -69,9 +75,9 @@ class NewOutput(Output):
 
     in_order = False
 
-    def __init__(self, rows: int, halo: int, ragged: bool) -> None:
-        super().__init__(halo, ragged, "ragged=True")
-        self._rows = rows
+    def __init__(self, inputs: Inputs, ragged: bool) -> None:
+        super().__init__(inputs, ragged, "ragged=True")
+        self._rows = inputs.rows
         self._lock = threading.Lock()  # guards the making of `_first` and of each column
         self._first: tuple[trees.Structure, str] | None = None  # and what errors say of it
         self._columns: dict[int, _Column] = {}  # by the index of their leaf
@@ -130,8 +136,7 @@ class _Column:
 
     def add(self, chunk: Chunk, index: int, kind: Kind) -> None:
         if (form := _form(chunk, index, kind)) != self._form:
-            pairs = itertools.zip_longest(form, self._form, fillvalue=("no more",))
-            got, had = (a[0].format(*a[1:]) for a in next((a, b) for a, b in pairs if a != b))
+            got, had = kinds.first_difference(form, self._form)
             raise MismatchError(
                 f"in map, {chunk.name(index)} has {got}, but {self._source} gave {had}. "
                 f"Nothing is cast or broadcast to fit: {kind.to_fit}."

@@ -1,5 +1,6 @@
 """The inputs of `map`, which are read a chunk at a time."""
 
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from device_thread import checks
 from parallel_device.host.map import kinds
 from parallel_device.host.map.kinds import Kind, Rows
 from parallel_device.host.tensors.per_device import PerDevice
@@ -28,6 +30,7 @@ _NO_ROWS = (
     "map_tasks call the function on each item. To give every chunk a constant, let the function "
     "capture it."
 )
+_IF_A_FILE = 'If it names a file, open that, as with np.load(path, mmap_mode="r") or h5py.File.'
 
 
 class Source(ABC):
@@ -44,6 +47,10 @@ class Source(ABC):
     @abstractmethod
     def row_bytes(self) -> int:
         """About how much memory a row takes."""
+
+    def memory(self) -> list[Array]:
+        """The arrays in memory that hold its rows, and that an `out=` could overlap."""
+        return []
 
     def for_chunks_of(self, rows: int) -> "Source":
         """What reads it best in chunks of this size."""
@@ -66,7 +73,7 @@ class Source(ABC):
         return self.value[rows.start : rows.stop]
 
 
-class InMemory(Source):
+class _InMemory(Source):
     """An array. `value` is a read-only view, whose length nobody can change."""
 
     def __init__(self, array: Array, library: Library | None = None) -> None:
@@ -76,14 +83,16 @@ class InMemory(Source):
     def row_bytes(self) -> int:
         return kinds.ARRAYS.row_bytes(self.value)
 
-    def read(self, rows: Rows) -> Any:
-        return self.value[rows.start : rows.stop]
+    def memory(self) -> list[Array]:
+        return [self.value]
 
     def _length(self) -> int:
         return len(self.value)
 
 
 class _Known(Source):
+    """A value of a library that we know. It cannot be made read-only, so chunks are copies."""
+
     def __init__(self, value: Any, kind: Kind) -> None:
         self._kind = kind
         super().__init__(value)
@@ -91,24 +100,33 @@ class _Known(Source):
     def row_bytes(self) -> int:
         return self._kind.row_bytes(self.value)
 
+    def memory(self) -> list[Array]:
+        return self._kind.memory(self.value)
+
     def _length(self) -> int:
         return self._kind.length(self.value)
 
     def _cut(self, rows: Rows) -> Any:
-        return self._kind.cut(self.value, rows)
+        return self._kind.cut(self.value, rows).copy()
 
 
-class _Stored(_Known):
+class _Stored(Source):
     """An array on a disk, which is decompressed a `band` of rows at a time."""
 
     chunk_bytes = 4 << 20  # each read and write has a price, which devices pay one at a time
 
     def __init__(self, value: Any, band: int) -> None:
-        super().__init__(value, kinds.ARRAYS)
+        super().__init__(value)
         self._band = band
+
+    def row_bytes(self) -> int:
+        return kinds.ARRAYS.row_bytes(self.value)
 
     def for_chunks_of(self, rows: int) -> Source:
         return _InBands(self.value, self._band) if rows < min(self._band, self.rows) else self
+
+    def _length(self) -> int:
+        return kinds.ARRAYS.length(self.value)
 
 
 class _InBands(_Stored):
@@ -176,8 +194,6 @@ def source_of(value: Any) -> Source:
         )
     if type(value) is PerDevice:
         raise UnfitLeafError("is a PerDevice. Let the function capture it, and use its .value.")
-    if isinstance(value, np.ndarray) and value.ndim:
-        return InMemory(np.asarray(value) if isinstance(value, np.memmap | np.recarray) else value)
     if (kind := kinds.kind_of(value)) not in (None, kinds.ARRAYS):
         source = _Known(value, kind)
         if kind is kinds.SPARSE and value.format != "csr":
@@ -186,13 +202,17 @@ def source_of(value: Any) -> Source:
                 "Pass its .tocsr()."
             )
         return source
+    if isinstance(value, np.ndarray) and value.ndim:
+        return _InMemory(np.asarray(value) if isinstance(value, np.memmap | np.recarray) else value)
+    if isinstance(value, str | os.PathLike):
+        raise UnfitLeafError(f"is {checks.shown(value)}, {_NO_ROWS} {_IF_A_FILE}")
     if (store := kinds.store_of(value)) is not None:
         return _Stored(value, store.read_band)
     if not is_object(value):
         leaf = as_leaf(value)
         if np.ndim(leaf) == 0:
             raise UnfitLeafError(f"is {describe(leaf)}, {_NO_ROWS}")
-        return InMemory(leaf, library_of(value))
+        return _InMemory(leaf, library_of(value))
     name = type(value).__name__
     if isinstance(value, Mapping) or hasattr(value, "array_keys"):  # such as a file or a group
         raise UnfitLeafError(f'is a {name}, which has keys and no rows. Pass its x["name"].')

@@ -15,7 +15,7 @@ from parallel_device.runtime.failures import outcomes
 _END = object()
 
 
-class Tasks(Work[int]):
+class Tasks(Work):
     """One task for each item of the iterables, which are read only when a device is idle."""
 
     noun, call, count = "task", "map_tasks", sys.maxsize
@@ -33,9 +33,6 @@ class Tasks(Work[int]):
         self.total = _common_length(iterables)
         self._has_ended = False  # it belongs to the device that reads
         self._results: dict[int, Any] = {}  # each use is atomic
-
-    def locate(self, index: int) -> int:
-        return index
 
     def read(self, index: int) -> Sequence[Any] | None:
         if self._has_ended:

@@ -16,7 +16,11 @@ from parallel_device.rules.operators import Operator, checked_operator
 from parallel_device.rules.rule import QUIET
 from parallel_device.runtime.failures import outcomes
 
-_OWN_OPERATOR = "To fold other values, pass a function of two results as op=, such as operator.add."
+_OWN_OPERATOR = (
+    "To fold other values, pass a function of two results as op=. For a sum, operator.add suits "
+    "lists, sparse matrices and Counters, which count by keys that differ. For pandas, use "
+    "lambda a, b: a.add(b, fill_value=0)."
+)
 
 
 def total_for(op: Any) -> ChunkResults:

@@ -3,24 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from device_thread.cancellation import CancellationManager
-from device_thread.errors import Cancelled
+from device_thread.errors import DeadlineExceededError
 from parallel_device.host.core import Core
-from parallel_device.host.map.feed import Feed
+from parallel_device.host.map.feed import Feed, leave_if_stopped
 from parallel_device.host.progress import progress_bar
 from parallel_device.runtime.call import Call, current_member
 from parallel_device.runtime.failures import outcomes
 from parallel_device.runtime.step import Member, Restriction
 from parallel_device.runtime.tracing.tracer import UNTRACED, tracer_of
 
-Piece = TypeVar("Piece")
-
 _FOLDING = Restriction("an operator of map_reduce", any_device=True, for_all=True)
+_SHOWN = 8  # unfinished pieces in a timeout's note
 
 
-class Work(ABC, Generic[Piece]):
+class Work(ABC):
     """Numbered pieces, and what becomes of their results.
 
     `function` runs on the devices. The methods run in the host's process, on the devices' threads.
@@ -36,27 +35,23 @@ class Work(ABC, Generic[Piece]):
     adds_in_order: bool  # and so must `add`
 
     @abstractmethod
-    def locate(self, index: int) -> Piece:
-        """What the other methods get for the piece with this number."""
-
-    @abstractmethod
-    def read(self, piece: Piece) -> Sequence[Any] | None:
+    def read(self, index: int) -> Sequence[Any] | None:
         """The function's arguments for a piece, or `None` if the pieces have run out."""
 
     @abstractmethod
-    def name(self, piece: Piece) -> str:
+    def name(self, index: int) -> str:
         """What a trace calls a piece."""
 
     @abstractmethod
-    def describe(self, piece: Piece, arguments: Sequence[Any]) -> str:
+    def describe(self, index: int, arguments: Sequence[Any]) -> str:
         """What an error calls a piece."""
 
     @abstractmethod
-    def size(self, piece: Piece) -> int:
+    def size(self, index: int) -> int:
         """How far a piece moves the progress bar."""
 
     @abstractmethod
-    def accept(self, piece: Piece, result: Any) -> Any:
+    def accept(self, index: int, result: Any) -> Any:
         """What `add` is to get for the function's result. It may have to wait for its turn."""
 
     @abstractmethod
@@ -77,15 +72,20 @@ class Work(ABC, Generic[Piece]):
         """Have the devices do it all in one step, and return the result."""
         __tracebackhide__ = True
         with progress_bar(self.call, self.total, shown=progress) as advance:
-            step = core.storage.coordinator(_Run(core, self, advance).work_through)
-            core.run(self.call, step, timeout=timeout, cancellation=cancellation)
+            run = _Run(core, self, advance)
+            step = core.storage.coordinator(run.work_through)
+            try:
+                core.run(self.call, step, timeout=timeout, cancellation=cancellation)
+            except DeadlineExceededError as error:
+                run.name_unfinished(error)
+                raise
         return self.result()
 
 
 class _Run:
     """What the devices of that step share. Its fields never change."""
 
-    def __init__(self, core: Core, work: Work[Any], advance: Callable[[int], None]) -> None:
+    def __init__(self, core: Core, work: Work, advance: Callable[[int], None]) -> None:
         self._storage = core.storage
         self._work = work
         self._advance = advance
@@ -94,6 +94,7 @@ class _Run:
         self._feed = Feed(work.call, work.count, core.topology.size, consume)
         self._reading = Restriction(f"an input of {work.call}", any_device=True, for_all=True)
         self._inside = f"a {work.noun} of {work.call}"
+        self._unfinished: set[int] = set()  # each use is atomic
 
     def work_through(self) -> None:
         """The step's function."""
@@ -104,36 +105,44 @@ class _Run:
             if not self._do(member, index):
                 return
 
+    def name_unfinished(self, error: BaseException) -> None:
+        """Say which pieces the function was working on when the step was stopped."""
+        if indices := sorted(self._unfinished.copy()):
+            names = ", ".join(map(self._work.name, indices[:_SHOWN]))
+            more = f" and {len(indices) - _SHOWN} more" if len(indices) > _SHOWN else ""
+            outcomes.add_note(error, f"Unfinished in {self._work.call}: {names}{more}")
+
     def _do(self, member: Member, index: int) -> bool:
         """Read, compute and hand in a piece. Return False if there is no such piece."""
         work, feed = self._work, self._feed
-        piece, member.restriction = work.locate(index), self._reading
+        member.restriction = self._reading
         if work.reads_in_order:
-            arguments = feed.read_in_turn(member, index, partial(work.read, piece))
+            arguments = feed.read_in_turn(member, index, partial(work.read, index))
         else:
-            arguments = work.read(piece)
+            arguments = work.read(index)
         if arguments is None:
             return False
-        if member.step.stopped:  # reading may have taken long
-            raise Cancelled
+        leave_if_stopped(member)
         tracer = tracer_of(member.step)
-        with tracer.span(member.rank, "chunk", work.name(piece)) if tracer else UNTRACED:
-            member.restriction = Restriction(self._inside, True, (self._number, index))
-            accepted = work.accept(piece, self._compute(piece, arguments))
-            if member.abandoned:  # the caller has `out` back
-                raise Cancelled
+        with tracer.span(member.rank, "chunk", work.name(index)) if tracer else UNTRACED:
+            accepted = work.accept(index, self._compute(member, index, arguments))
             if work.adds_in_order:
                 member.restriction = _FOLDING
                 feed.hand_in(member, index, accepted)
             else:
                 work.add(accepted)
-        self._advance(work.size(piece))
+        self._advance(work.size(index))
         return True
 
-    def _compute(self, piece: Any, arguments: Sequence[Any]) -> Any:
+    def _compute(self, member: Member, index: int, arguments: Sequence[Any]) -> Any:
         work = self._work
+        member.restriction = Restriction(self._inside, any_device=True, piece=(self._number, index))
+        self._unfinished.add(index)
         try:
-            return self._storage.delegate(work.function, *arguments)
+            result = self._storage.delegate(work.function, *arguments)
         except Exception as error:
-            outcomes.add_note(error, f"Raised in {work.call}, on {work.describe(piece, arguments)}")
+            outcomes.add_note(error, f"Raised in {work.call}, on {work.describe(index, arguments)}")
             raise
+        leave_if_stopped(member)
+        self._unfinished.remove(index)
+        return result
