@@ -32,8 +32,10 @@ def test_a_child_process_may_use_mpi(seen):
 def test_a_child_process_has_the_variables_of_the_hosts_child(seen):
     # Launchers add these for any program, and no MPI takes them for a sign of a job.
     harmless = {"GFORTRAN_UNBUFFERED_PRECONNECTED", "LD_LIBRARY_PATH", "PATH", "TMPDIR"}
+    limits = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "BLIS")}
+    expected = seen["host's variables"] | limits  # which `blas_threads` sets
     for variables in seen["variables"]:
-        differences = variables.items() ^ seen["host's variables"].items()
+        differences = variables.items() ^ expected.items()
         assert {name for name, _ in differences} - harmless == set()
         assert variables.items() >= USERS.items()
 
