@@ -6,6 +6,7 @@ What differs from rank to rank is the components of tensors. The pickle has a sl
 import io
 import random
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -138,8 +139,8 @@ def _with_slots(values: Sequence[Any]) -> Any:
         return _Slot(values)
     levels = [optree.tree_flatten_one_level(value, namespace=NAMESPACE) for value in values]
     children = map(_with_slots, zip(*(level.children for level in levels), strict=True))
-    if type(first) is dict:  # whose keys keep their order
-        return {**first, **dict(zip(levels[0].entries, children, strict=True))}
+    if type(first) in (dict, defaultdict):  # whose keys keep their order
+        return first | dict(zip(levels[0].entries, children, strict=True))
     return levels[0].unflatten_func(levels[0].metadata, children)
 
 
