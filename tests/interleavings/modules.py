@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 
-import parallel_device  # noqa: F401 (it loads all that a step on real threads runs)
+import parallel_device.host.map.chunks  # noqa: F401 (it loads all that steps and maps run)
 
 # A module in which threads meet has something to block on, or waits for or completes operations,
 # or reads what other threads write in a step or an operation.

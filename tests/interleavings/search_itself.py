@@ -88,7 +88,7 @@ def test_every_module_in_which_threads_meet_is_watched():
         *("call", "clock", "operation", "step", "threads", "waits"),
         *("mailboxes", "meetings", "messages", "operations"),
         *("futures", "request", "runner", "sequence", "starting", "submissions", "waiting"),
-        *("feed", "results"),
+        *("feed", "output"),
     }
 
 
