@@ -7,6 +7,7 @@ from typing import Any
 from device_thread.cancellation import CancellationManager
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.backend import Storage
+from parallel_device.runtime.step import Member, this_thread
 
 
 class Core(ABC):
@@ -24,6 +25,13 @@ class Core(ABC):
 
     So whatever keeps a core for later, as a tensor does, must keep `owner()` too.
     """
+
+    def running_member(self) -> Member | None:
+        """The one of its devices whose code is running, also if that is in a step of another's."""
+        member = this_thread.member
+        while member is not None and member.step.topology is not self.topology:
+            member = member.step.enclosing
+        return member
 
     @abstractmethod
     def run(

@@ -293,6 +293,11 @@ class ParallelDevice:
         Whatever has a length and row slices is read a chunk at a time, with the same bits on any
         number of devices. `out` receives the result. With `halo`, `fn` also gets that many rows on
         either side, whose results are dropped. With `ragged`, it may return any number of rows.
+
+        >>> import numpy as np
+        >>> with ParallelDevice(2) as device:
+        ...     device.map(np.hypot, np.array([3, 5, 8]), np.array([4, 12, 15]))
+        array([ 5., 13., 17.])
         """
         from parallel_device.host.map import chunks
 
@@ -314,6 +319,11 @@ class ParallelDevice:
         """As `map`, but fold the chunks' results in chunk order.
 
         `op` is "sum", "prod", "min", "max" or a ufunc, for each leaf, or a function of two results.
+
+        >>> import numpy as np
+        >>> with ParallelDevice(2) as device:
+        ...     device.map_reduce(lambda x: np.bincount(x, minlength=3), np.arange(1000) % 3)
+        array([334, 333, 333])
         """
         from parallel_device.host.map import chunks
 

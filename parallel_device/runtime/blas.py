@@ -33,9 +33,8 @@ class _Libraries:
         if hasattr(torch := sys.modules.get("torch._C"), "get_num_threads"):
             self.per_thread["torch"] = partial(_limit_torch, torch)
         for library in self.controller.lib_controllers:
-            if library.internal_api == "mkl":  # older threadpoolctl would set the process's
-                self.per_thread[library.filepath] = library.dynlib.MKL_Set_Num_Threads_Local
-            elif library.user_api == "openmp" and library.prefix != "vcomp":
+            is_openmp = library.user_api == "openmp" and library.prefix != "vcomp"
+            if is_openmp or library.internal_api == "mkl":
                 self.per_thread[library.filepath] = library.set_num_threads
             elif not _follows_openmp(library):
                 self.process_wide[library.filepath] = library

@@ -1,11 +1,10 @@
 """Getting data on and off devices, and the tensors that hold it."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import parallel_device as pdev
+from tests.allocation import peak_allocation
 from tests.contract.arrays import LAYOUTS, assert_mentions, assert_same, draw
 
 
@@ -101,13 +100,7 @@ def test_a_memory_map_is_data_like_any_other(make_device, tmp_path):
 def test_splitting_a_memory_map_allocates_next_to_nothing(make_device, tmp_path):
     device = make_device(3)
     rows = np.memmap(tmp_path / "rows", np.uint8, "w+", shape=(1 << 16, 1 << 10))
-    tracemalloc.start()
-    try:
-        device.split(rows, 1)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 1 << 20
+    assert peak_allocation(lambda: device.split(rows, 1)) < 1 << 20
 
 
 def test_a_tensor_is_an_immutable_tuple_of_components(make_device):

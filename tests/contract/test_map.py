@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import threading
-import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
 
 import parallel_device as pdev
+from tests.allocation import peak_allocation
 from tests.contract.arrays import LAYOUTS, assert_mentions, assert_same, draw
 from tests.freeing import is_freed
 
@@ -267,12 +267,7 @@ def test_memory_maps_take_only_a_few_chunks_of_memory(make_device, tmp_path):
         np.lib.format.open_memmap(tmp_path / name, "w+", "f8", (4 << 20,)) for name in "ab"
     )
     device = make_device(2)
-    tracemalloc.start()
-    try:
-        device.map(lambda x: x + 1, source, out=target)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    peak = peak_allocation(lambda: device.map(lambda x: x + 1, source, out=target))
     assert peak < source.nbytes / 8
     assert device.map_reduce(np.sum, target) == len(source)
 

@@ -1,6 +1,5 @@
 """Large trees cost no more than they must. Work is counted, and never timed."""
 
-import tracemalloc
 import warnings
 from unittest import mock
 
@@ -10,6 +9,7 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.rules import aliasing, trees
+from tests.allocation import peak_allocation
 
 LEAVES = 200
 NUMBERS = list(range(50_000))
@@ -23,15 +23,6 @@ def device():
 
 def counting(module, name):
     return mock.patch.object(module, name, wraps=getattr(module, name))
-
-
-def peak_allocation(fn):
-    tracemalloc.start()
-    try:
-        fn()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def columns():

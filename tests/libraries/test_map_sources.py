@@ -3,7 +3,6 @@
 import collections
 import operator
 import threading
-import tracemalloc
 
 import h5py
 import numpy as np
@@ -14,6 +13,7 @@ import xarray as xr
 import zarr
 
 import parallel_device as pdev
+from tests.allocation import peak_allocation
 from tests.contract.arrays import assert_same
 
 X = np.arange(150.0).reshape(50, 3) ** 2
@@ -93,12 +93,7 @@ def test_each_storage_chunk_is_read_and_written_once(make_device):
 def test_datasets_take_only_a_few_chunks_of_memory(make_device, file):
     source, target = (file.create_dataset(name, (8 << 20,), "f8") for name in "ab")
     device = make_device(2)
-    tracemalloc.start()
-    try:
-        device.map(lambda x: x + 1, source, out=target)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    peak = peak_allocation(lambda: device.map(lambda x: x + 1, source, out=target))
     assert peak < source.nbytes / 4
     assert device.map_reduce(np.sum, target) == len(source)
 

@@ -83,7 +83,7 @@ class Work(ABC):
 
 
 class _Run:
-    """What the devices of that step share. Its fields never change."""
+    """What the devices of that step share. Only `_unfinished` changes."""
 
     def __init__(self, core: Core, work: Work, advance: Callable[[int], None]) -> None:
         self._storage = core.storage

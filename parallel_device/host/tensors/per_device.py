@@ -9,7 +9,6 @@ from typing import Any, Generic, NoReturn, TypeVar
 from device_thread.errors import FailedPreconditionError
 from parallel_device.host.core import Core
 from parallel_device.rules.leaves import DeviceLocal, UnfitLeafError
-from parallel_device.runtime.step import this_thread
 
 T = TypeVar("T", covariant=True)
 
@@ -39,9 +38,7 @@ class PerDevice(DeviceLocal, Generic[T]):
     @property
     def value(self) -> T:
         """In device code, which includes a chunk or a task, this device's object."""
-        member = this_thread.member
-        while member is not None and member.step.topology is not self._core.topology:
-            member = member.step.enclosing
+        member = self._core.running_member()
         if member is None:
             raise FailedPreconditionError(
                 f"the objects of this PerDevice live on {self._device!r}, and only its device code "

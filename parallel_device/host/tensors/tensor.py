@@ -202,9 +202,7 @@ class ParallelTensor(Operations):
 
     def _local_rank(self) -> int | None:
         """The rank whose code is running, if it is code of this tensor's device."""
-        member = this_thread.member
-        while member is not None and member.step.topology is not self._core.topology:
-            member = member.step.enclosing
+        member = self._core.running_member()
         if member is None:
             return None
         restriction = member.restriction
