@@ -75,7 +75,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
     # What argparse makes of `--` differs between Python versions, so it never sees a program's.
     end = words.index("--") if "--" in words else len(words)
-    options, unknown = parser.parse_known_args(words[:end])
+    ours = stress.spell_out(words[:end]) if words[:1] == ["stress"] else words[:end]
+    options, unknown = parser.parse_known_args(ours)
     if options.subcommand in _WITHOUT_A_PROGRAM:
         return parser.parse_args(words)
     if unknown:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -13,13 +14,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 from device_thread.errors import FailedPreconditionError, InvalidArgumentError, printable
 from parallel_device.cli import outputs, programs, values
 from parallel_device.cli.failures import Status, UsageError
 from parallel_device.runtime.failures import stacks
 from parallel_device.stress import Report, findings, jobs, tokens
-from parallel_device.stress.exploration import Exploration, Settings, reproduce
+from parallel_device.stress.exploration import Exploration
+from parallel_device.stress.replaying import reproduce
+from parallel_device.stress.settings import Sends, Settings
 from parallel_device.stress.soak import Soak
 
 _MAX_JOBS = 60 if sys.platform == "win32" else 256  # Windows waits on few pipes at once
@@ -39,9 +43,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         help="counts, or a mesh such as dp=2,tp=2; may be repeated (default: 2,3,4)",
     )
-    count("--runs", default=200, help="for each value of --devices (default: 200)")
+    count("--runs", help="for each value of --devices (default: 200, or 10000 if exhaustive)")
     add("--seed", type=values.seed, default=0, metavar="N", help="fix the schedules (default: 0)")
-    flag("--faults", help="also inject a failure at each call in turn")
+    flag("--exhaustive", help="try every outcome of matching, and say if none is left")
+    add(
+        "--sends",
+        choices=get_args(Sends),
+        default="both",
+        help="whether a send waits for its recv (default: both in turn)",
+    )
+    add(
+        "--faults",
+        type=values.seed,
+        metavar="N",
+        nargs="?",
+        const=1,
+        default=0,
+        help="also inject a failure at each call in turn, and with 2 at each pair of calls",
+    )
     add(
         "--preempt",
         choices=("calls", "lines"),
@@ -58,6 +77,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode("--real", action="store_true", help="disturb real threads instead, and watch for leaks")
     add("--json", action="store_true", help="print the report as JSON")
     add("--junit", metavar="FILE", help="also write the report as JUnit XML")
+
+
+def spell_out(words: list[str]) -> list[str]:
+    """Give a bare `--faults` its count, or argparse would take the program that follows for it."""
+    return [
+        "--faults=1" if word == "--faults" and not re.fullmatch(r"[-+]?[\d.,]+", after) else word
+        for word, after in zip(words, [*words[1:], ""], strict=True)
+    ]
 
 
 def perform(options: argparse.Namespace) -> None:
@@ -84,7 +111,7 @@ def perform(options: argparse.Namespace) -> None:
 
 def _search(options: argparse.Namespace) -> tuple[Report, bool]:
     settings = _settings(options)
-    count = min(options.jobs, options.runs)
+    count = min(options.jobs, settings.runs)
     launcher, words = _launcher()
     command = shlex.join([*launcher, *words])
     searches = [
@@ -108,25 +135,30 @@ def _search(options: argparse.Namespace) -> tuple[Report, bool]:
 def _settings(options: argparse.Namespace) -> Settings:
     if options.jobs > _MAX_JOBS:
         raise UsageError(f"argument --jobs: at most {_MAX_JOBS}")
-    if options.real and (
-        options.faults or options.same_across_devices or options.preempt != "calls"
-    ):
+    are_given = options.faults, options.preempt != "calls", options.same_across_devices
+    if options.real and any((options.exhaustive, options.sends != "both", *are_given)):
         raise UsageError(
-            "--faults, --preempt and --same-across-devices need the simulator. Leave out --real."
+            "--exhaustive, --sends, --faults, --preempt and --same-across-devices need the "
+            "simulator. Leave out --real."
         )
     if any(isinstance(devices, list) for devices in options.devices or ()):
         raise UsageError("argument --devices: give counts such as 2,3,4 or a mesh, not names")
-    return Settings.checked(
-        devices=options.devices or (2, 3, 4),
-        runs=options.runs,
-        seed=options.seed,
-        faults=options.faults,
-        preempt=options.preempt,
-        same_across_devices=options.same_across_devices,
-        duration=options.duration,
-        max_switches=options.max_switches,
-        max_seconds=options.max_seconds,
-    )
+    try:
+        return Settings.checked(
+            devices=options.devices or (2, 3, 4),
+            runs=options.runs,
+            exhaustive=options.exhaustive,
+            sends=options.sends,
+            seed=options.seed,
+            faults=options.faults,
+            preempt=options.preempt,
+            same_across_devices=options.same_across_devices,
+            duration=options.duration,
+            max_switches=options.max_switches,
+            max_seconds=options.max_seconds,
+        )
+    except InvalidArgumentError as error:
+        raise UsageError(str(error)) from None
 
 
 def _prepare(

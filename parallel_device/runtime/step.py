@@ -214,6 +214,7 @@ class Step(Waits):
             errors = self.errors  # they may hold users' objects, so they go after the lock
             self.members, self.errors, self.matcher = (), [], None
             self.clock, self.observers, self.transport = REAL_CLOCK, (), SHARED_MEMORY
+            self.referee = None
         del errors
 
     def _finish(self, member: Member) -> None:

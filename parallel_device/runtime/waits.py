@@ -16,6 +16,7 @@ from parallel_device.runtime.failures import diagnosis
 from parallel_device.runtime.failures.records import CallRecord, MemberRecord
 from parallel_device.runtime.observer import Observer
 from parallel_device.runtime.operation import Operation
+from parallel_device.runtime.referee import Referee
 
 __tracebackhide__ = True  # pytest shows the user's call instead
 
@@ -33,6 +34,7 @@ class Waits:
         self.members: Sequence[MemberRecord] = ()
         self.clock: Clock = REAL_CLOCK
         self.observers: tuple[Observer, ...] = ()
+        self.referee: Referee | None = None
         self._gates: defaultdict[int, Gate] = defaultdict(Gate)  # each device adds its own
         # Guards the fields below; `stopped` and `returned` are also read without it. The matcher's
         # and the clock's locks may be taken under it, and never the other way round.
@@ -78,8 +80,12 @@ class Waits:
             work()
         return operation.done
 
-    def is_hopeless(self, operation: Operation[Any]) -> bool:
-        """Whether it can never end, because devices have returned."""
+    def would_end(self, operation: Operation[Any]) -> bool:
+        """Whether a wait for it would end at once: it is done, or hopeless after some returns."""
+        if self.poll(operation):
+            return True
+        if operation.can_cancel:  # a receive whose senders have all returned is no mistake yet
+            return False
         with self._lock:
             return operation.is_hopeless(self.returned)
 

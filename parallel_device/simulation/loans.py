@@ -11,6 +11,8 @@ import numpy as np
 
 from device_thread.errors import FailedPreconditionError
 from parallel_device.rules.leaves import Array, is_phantom
+from parallel_device.rules.rule import Offer
+from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.failures.records import CallRecord
 
 
@@ -18,25 +20,38 @@ class Loans:
     """The arrays of one step's started collectives. Only the member that has the turn uses it."""
 
     def __init__(self) -> None:
-        self._lent: dict[CallRecord, list[tuple[Array, int]]] = {}  # each with its checksum
+        self.broken: str | None = None  # what was said of the first change
+        # By call, each with the name of its argument and its checksum.
+        self._lent: dict[CallRecord, list[tuple[str, Array, int]]] = {}
 
     def lend(self, call: CallRecord, leaves: list[Any]) -> None:
         """A collective starts."""
-        arrays = (x for x in leaves if isinstance(x, np.ndarray) or is_phantom(x))
-        self._lent[call] = [(x, _checksum(x)) for x in arrays]
+        self._lent[call] = _noted("x", leaves)
 
-    def forget(self, call: CallRecord) -> None:
-        """The collective itself may have written to them."""
-        self._lent.pop(call, None)
+    def renew(self, call: CallRecord, offer: Offer) -> None:
+        """The collective itself has written to `out`, which may be `x` too."""
+        if call in self._lent:
+            self._lent[call] = _noted("out", offer.out or []) + _noted("x", offer.leaves)
 
-    def take_back(self, call: CallRecord) -> None:
+    def take_back(self, wait: CallRecord, device: str) -> None:
         """Its device waits for it."""
-        if any(_checksum(x) != before for x, before in self._lent.pop(call, ())):
-            raise FailedPreconditionError(
-                f"x was changed before the wait for {call}, which started at {call.place}. "
-                "A started collective borrows x until its wait returns. Start it with x.copy(), "
-                "or change x afterwards."
-            )
+        call = wait.awaits
+        assert call is not None
+        for name, array, before in self._lent.pop(call, ()):
+            if _checksum(array) != before:
+                remedy = "Start it with x.copy(), or change" if name == "x" else "Change"
+                text = (
+                    f"{name} was changed before the wait for {call}, which started at "
+                    f"{call.place}. {device} changed it between that line and "
+                    f"{stacks.show(wait.site)}. A started collective borrows {name} until its "
+                    f"wait returns. {remedy} {name} afterwards."
+                )
+                self.broken = self.broken or text
+                raise FailedPreconditionError(text)
+
+
+def _noted(name: str, leaves: list[Any]) -> list[tuple[str, Array, int]]:
+    return [(name, x, _checksum(x)) for x in leaves if isinstance(x, np.ndarray) or is_phantom(x)]
 
 
 def _checksum(x: Array) -> int:

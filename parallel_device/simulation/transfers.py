@@ -77,8 +77,8 @@ class Transfers(Transport):
         last = times.index(max(times))
         flight = Flight(times[last], started[last] or seats[last].as_latecomer(), plan=plan)
         if any(offer.out is not None for offer in offers):
-            for call in calls:
-                self.loans.forget(call)
+            for call, offer in zip(calls, offers, strict=True):
+                self.loans.renew(call, offer)
         self._step.set_under_way(operations)
         with self._turns.lock:
             self._board(flight, operations)

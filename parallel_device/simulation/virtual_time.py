@@ -191,7 +191,7 @@ class VirtualTime(Clock, Observer):
             self.transfers.started[call] = seat.as_latecomer()
             self.transfers.loans.lend(call, leaves or [])
         elif call.awaits is not None and call.name.startswith("wait"):
-            self.transfers.loans.take_back(call.awaits)
+            self.transfers.loans.take_back(call, self._step.topology.labels[call.rank])
 
     def on_complete(self, operations: Sequence[Operation[Any]]) -> None:
         with self.turns.lock:

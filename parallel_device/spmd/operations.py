@@ -103,9 +103,10 @@ class Operation(Generic[T]):
         """Whether `wait` would end at once. If not, other devices get to run."""
         with self._call("done") as call:
             self._checkpoint(call)
-            if self._would_end():
+            step, posted = call.member.step, self._posted
+            if step.referee.is_done(call, posted) if step.referee else step.would_end(posted):
                 return True
-            call.member.step.clock.give_way(call.rank, self._posted.call)
+            step.clock.give_way(call.rank, posted.call)
             return False
 
     def cancel(self) -> bool:
@@ -150,11 +151,6 @@ class Operation(Generic[T]):
     def _checkpoint(self, call: Call) -> None:
         if self._posted.error is None or self._is_cancelled:  # its own error says more than a stop
             call.checkpoint()
-
-    def _would_end(self) -> bool:
-        posted, step = self._posted, self._member.step
-        # A receive whose senders have all returned is no mistake yet: it can be cancelled.
-        return step.poll(posted) or (not posted.can_cancel and step.is_hopeless(posted))
 
     def _retire(self) -> None:
         if self._member.started:
@@ -238,7 +234,7 @@ def wait_any(operations: Sequence[Operation[Any]]) -> int:
                 "Loop with `while operations:`."
             )
         indices: dict[Posted[Any], int] = {}
-        ready = None
+        ready, step = None, call.member.step
         for index, operation in enumerate(operations):
             if type(operation) is not Operation:
                 raise InvalidArgumentError(
@@ -248,14 +244,14 @@ def wait_any(operations: Sequence[Operation[Any]]) -> int:
             if operation._member is not call.member:
                 raise operation._misplaced("wait_any")
             indices.setdefault(operation._posted, index)
-            if ready is None and operation._would_end():
+            if ready is None and step.would_end(operation._posted):
                 ready = operation._posted
-            if ready is not None and index >= _ALWAYS_CHECKED:
+            if ready is not None and index >= _ALWAYS_CHECKED and not step.referee:
                 break
         call.checkpoint()
-        found = ready or call.member.step.wait(call, indices)
+        found = ready or step.wait(call, indices)
         assert found is not None
-        return indices[found]
+        return indices[step.referee.first_done(call, list(indices)) if step.referee else found]
 
 
 def _device_and_step(member: Member) -> str:

@@ -9,7 +9,8 @@
 ['buffering']
 """
 
-from parallel_device.stress.exploration import explore, replay
+from parallel_device.stress.exploration import explore
+from parallel_device.stress.replaying import replay
 from parallel_device.stress.report import Failure, Report
 
 __all__ = ["Failure", "Report", "explore", "replay"]

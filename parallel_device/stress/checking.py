@@ -10,9 +10,10 @@ from parallel_device.stress.controller import Shape
 from parallel_device.stress.report import Failure
 from parallel_device.stress.running import Run, Runner
 from parallel_device.stress.strategies import STRATEGIES
-from parallel_device.stress.trial import Script, Seeded, Trial
+from parallel_device.stress.trial import HOST, Seeded, Trial
+from parallel_device.stress.writes import WriteWatch
 
-_BUFFERED_TRIES = 14
+_BUFFERED_TRIES = 21
 
 
 class Checker:
@@ -29,29 +30,42 @@ class Checker:
         """The run that `trial` is compared with."""
         plain = trial.plain()
         if plain not in self._plain:
-            self._plain[plain] = self.runner.run(plain)
+            self._plain[plain] = self.runner.run(plain, writes=WriteWatch.for_a_first_run())
         return self._plain[plain]
 
     def check(self, trial: Trial, expected: Shape | None = None) -> tuple[Run, Failure | None]:
         """Run a trial, and say what is wrong with it."""
         plain = self.plain_run(trial)
-        # A hang is not waited for twice.
-        run = (
-            plain if trial == plain.trial and plain.timed_out else self.runner.run(trial, expected)
-        )
+        is_hung = trial == plain.trial and plain.timed_out  # a hang is not waited for twice
+        run = plain if is_hung else self.runner.run(trial, expected)
+        return run, self.judge(run)
+
+    def judge(self, run: Run) -> Failure | None:
+        """What is wrong with a run."""
+        plain = self.plain_run(run.trial)
         if run.seen.hang is not None:
             assert run.error is not None
-            return run, Failure("hang", run.error)
+            return Failure("hang", run.error)
         # An array that outlives a run may change only in the first.
-        if text := run.seen.writes.found or (trial == plain.trial and plain.seen.writes.found):
-            error = FailedPreconditionError(text)
-            error.__cause__ = run.error
-            return run, Failure("error", error)
-        if run.seen.injected is not None:
-            return run, self._recovery(run, plain)
+        if run.trial == plain.trial and plain.seen.writes.found:
+            return self._shared_write(plain)
+        if run.seen.writes.found:
+            return self._shared_write(run)
+        if run.seen.injected:
+            return self._recovery(run, plain)
         if run.error is not None:
-            return run, self._raised(run, run.error)
-        return run, self._nondeterminism(run, plain) or self._device_count(run)
+            return self._raised(run, run.error)
+        return self._nondeterminism(run, plain) or self._device_count(run)
+
+    def _shared_write(self, run: Run) -> Failure:
+        writes = run.seen.writes
+        if writes.suspect is not None:  # only the step is known, so look more closely
+            closer = WriteWatch(suspects=[writes.suspect])
+            self.runner.run(run.trial, writes=closer)
+            writes = closer if closer.found else writes
+        error = FailedPreconditionError(writes.found)
+        error.__cause__ = None if str(run.error) == writes.found else run.error
+        return Failure("shared_write", error)
 
     def _raised(self, run: Run, error: BaseException) -> Failure:
         if isinstance(error, MismatchError):
@@ -70,16 +84,18 @@ class Checker:
     def _deadlocks_with_buffers(self, trial: Trial) -> bool:
         """Buffers change where a schedule leads, so a race could slip past a single try."""
 
-        def deadlocks(schedule: Script | Seeded) -> bool:
-            run = self.runner.run(replace(trial, buffered=True, schedule=schedule))
-            return isinstance(run.error, DeadlockError)
+        def deadlocks(other: Trial) -> bool:
+            return isinstance(self.runner.run(replace(other, buffered=True)).error, DeadlockError)
 
         plain = trial.plain()
         if plain not in self._racy:
             length = max(1, self.plain_run(plain).seen.controller.choices)
-            others = (Seeded(n % len(STRATEGIES), n, length) for n in range(_BUFFERED_TRIES))
+            others = (
+                replace(plain, schedule=Seeded(n % len(STRATEGIES), n, length), late=n % 3 == 2)
+                for n in range(_BUFFERED_TRIES)
+            )
             self._racy[plain] = any(map(deadlocks, others))
-        return self._racy[plain] or deadlocks(trial.schedule)
+        return self._racy[plain] or deadlocks(trial)
 
     def _nondeterminism(self, run: Run, plain: Run) -> Failure | None:
         is_repeat = run.trial == plain.trial
@@ -127,18 +143,21 @@ class Checker:
         return Failure("device_count", MismatchError(text))
 
     def _recovery(self, run: Run, plain: Run) -> Failure | None:
-        assert run.trial.injection is not None
         if run.error is not None:
             if any(isinstance(each, InjectedFault) for each in chain(run.error)):
                 return None
             outcome = f"raised {brief(run.error)}"
         elif plain.trial not in self._unrepeatable and (found := self._difference(plain, run)):
-            outcome = f"returned as if all were well, with {found[0]} = {found[2]}, not {found[1]}"
+            outcome = f"returned as if all were well, but {found[0]} is {found[2]}, not {found[1]}"
         else:
             return None
+        failures = ", and then another ".join(
+            f"in {call}" if rank == HOST else f"on rank {rank} in {call}"
+            for rank, call in run.seen.injected
+        )
         error = MismatchError(
-            f"after a failure on rank {run.trial.injection.rank} in {run.seen.injected}, the "
-            f"program {outcome}. It must let the failure out, or repeat the work."
+            f"after a failure {failures}, the program {outcome}. It must let the failure out, or "
+            "repeat the work."
         )
         error.__cause__ = run.error
         return Failure("recovery", error)

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import inspect
 import pickle
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -29,17 +30,42 @@ class _Components:
     parts: tuple[Any, ...]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Outline:
+    """The containers of the tree `name`, and the name of each leaf's type by its path."""
+
+    name: str
+    structure: trees.Structure
+    kinds: dict[str, str]
+
+    def describe(self, where: str, part: trees.Structure) -> str:
+        """What it has at `where`, whose structure is `part`."""
+        if part is None or part.is_leaf():
+            return f"of type {self.kinds[where]}"
+        if part.type is type(None):
+            return "None"
+        assert part.type is not None
+        kind, entries = part.type.__name__.replace("_EnumDict", "dict"), part.entries()
+        if issubclass(part.type, Mapping) or kind == "dict":
+            return f"a {kind} with the keys {checks.shown(entries)}"
+        return f"a {kind} of length {len(entries)}"
+
+
 def snapshot(value: Any, name: str = "result", depth: int = 0) -> Snapshot:
     """Take a result apart, down to arrays, scalars and objects that can compare themselves."""
     leaves, structure = trees.flatten(value)
-    found: Snapshot = {}
-    if structure is not None:
-        found[f"the structure of {name}"] = structure
-    for where, leaf in zip(trees.paths(name, structure), leaves, strict=True):
+    places = dict(zip(trees.paths(name, structure), leaves, strict=True))
+    kinds = {where: type(leaf).__qualname__ for where, leaf in places.items()}
+    found: Snapshot = {
+        f"the outline of {name}" if depth else "its outline": _Outline(name, structure, kinds)
+    }
+    for where, leaf in places.items():
         if type(leaf) is ParallelTensor:
             found[where] = _Components(tuple(map(_plain, leaf._arrays())))
         elif isinstance(leaf, np.ma.MaskedArray):
-            found |= snapshot({"mask": np.ma.getmaskarray(leaf), "data": leaf.filled()}, where)
+            found |= snapshot(
+                {"mask": np.ma.getmaskarray(leaf), "data": leaf.filled()}, where, depth + 1
+            )
         elif isinstance(leaf, np.ndarray) and leaf.dtype == object and depth < _MAX_DEPTH:
             found |= snapshot(leaf.tolist(), where, depth + 1)
         elif isinstance(leaf, np.ndarray):
@@ -66,10 +92,31 @@ def difference(a: Snapshot, b: Snapshot, *, close: bool = False) -> tuple[str, s
     stands for its one value if it is replicated, and else for its concatenation.
     """
     for where in {**a, **b}:
-        if where not in a or where not in b:
-            return (where, "present", "absent") if where in a else (where, "absent", "present")
-        if found := _leaf_difference(where, a[where], b[where], close):
+        if isinstance(a.get(where), _Outline) and where in b:
+            found = _outline_difference(a[where], b[where])
+        elif where in a and where in b:
+            found = _leaf_difference(where, a[where], b[where], close)
+        else:  # the leaves were taken apart in different ways
+            x, y = ("present", "absent") if where in a else ("absent", "present")
+            found = _kind_difference(a, b) or (where, x, y)
+        if found:
             return found
+    return None
+
+
+def _outline_difference(a: _Outline, b: _Outline) -> tuple[str, str, str] | None:
+    if a.structure == b.structure:
+        return None
+    where, (x, y) = trees.first_difference(a.name, [a.structure, b.structure])
+    return where, a.describe(where, x), b.describe(where, y)
+
+
+def _kind_difference(a: Snapshot, b: Snapshot) -> tuple[str, str, str] | None:
+    for key, outline in a.items():
+        if isinstance(outline, _Outline) and key in b:
+            for where, kind in outline.kinds.items():
+                if (other := b[key].kinds.get(where, kind)) != kind:
+                    return where, f"of type {kind}", f"of type {other}"
     return None
 
 

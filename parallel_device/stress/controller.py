@@ -4,18 +4,26 @@ import bisect
 import math
 import zlib
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from parallel_device.runtime.failures.stacks import Site
+from parallel_device.runtime.failures.stacks import Site, show
 from parallel_device.simulation.scheduler import Scheduler
-from parallel_device.stress.strategies import Strategy
-from parallel_device.stress.trial import HOST, Moment
+from parallel_device.stress.delivery.questions import Overtaking, Question
+from parallel_device.stress.strategies import Choice, Situation, Strategy
+from parallel_device.stress.trial import HOST, Asked, Moment
 
 _PATIENCE = 1000  # choices for which a device may be passed over, so that polling loops end
 _MAX_UNTRIED = 150
 
 Place = tuple[str, Site | None]
 """A library call's name, or "" between lines, and where it is."""
+
+
+def describe_place(place: Place) -> str:
+    """`recv at train.py:31 in step`."""
+    name, site = place
+    return f"{name} at " * bool(name) + show(site)
 
 
 class Switch(NamedTuple):
@@ -42,6 +50,11 @@ class Controller(Scheduler):
     def __init__(self, strategy: Strategy, expected: Shape | None = None) -> None:
         self.switches: list[Switch] = []
         self.untried: list[tuple[Moment, int]] = []  # the first that could follow the last switch
+        self.answers: list[tuple[Asked, int]] = []
+        self.overtakings: list[tuple[int, Overtaking]] = []  # each with its step
+        self.has_waited = False  # a loop of polls was taken to be a wait
+        self.is_cut_short = False  # a loop has kept some answers from being offered
+        self.calls = 0  # a checksum of the communication, which holds only within this process
         self.choices = 0
         self.steps = 0
         self.shape = Shape(0, 0)
@@ -99,6 +112,16 @@ class Controller(Scheduler):
 
     def defer(self, rank: int) -> None:
         self._is_polling = True
+
+    def answer(self, questions: Iterable[Question], at_rest: bool) -> Choice | None:
+        """As `Strategy.answer`."""
+        choice = self._strategy.answer(questions, Situation(at_rest, self.calls))
+        if choice is not None:
+            question, answer = choice
+            self.answers.append((question.asked, answer))
+            if (overtaking := question.overtaking(answer)) is not None:
+                self.overtakings.append((question.asked.step, overtaking))
+        return choice
 
     def _choose(self, moment: Moment) -> int:
         # The plain schedule stays with a device while it can, and then goes round the ranks.

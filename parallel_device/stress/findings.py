@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 from device_thread.errors import brief
 from parallel_device.runtime.failures import stacks
-from parallel_device.stress.report import Failure, Report, counted, signature
+from parallel_device.stress.report import Failure, Report, counted, remarks, signature
 
 FORMAT_VERSION = 1
 
@@ -45,7 +45,10 @@ def merged(parts: Sequence[Report]) -> Report:
     for failure in sorted(every, key=lambda f: (not f.confirmed, f.devices, len(f.steps))):
         distinct.setdefault(_error(failure).signature, failure)
     warnings = dict.fromkeys(warning for part in parts for warning in part.warnings)
-    return Report(list(distinct.values()), list(warnings), sum(part.runs for part in parts))
+    complete = bool(parts) and all(part.complete for part in parts)
+    assumptions = dict.fromkeys(each for part in parts if complete for each in part.assumptions)
+    runs = sum(part.runs for part in parts)
+    return Report(list(distinct.values()), list(warnings), runs, 0.0, complete, list(assumptions))
 
 
 def as_text(report: Report, interrupted: bool) -> str:
@@ -56,7 +59,7 @@ def as_text(report: Report, interrupted: bool) -> str:
     return "\n\n".join(
         [
             *(f"FAILED: {_text(failure)}" for failure in report.failures),
-            *(f"Warning: {warning}" for warning in report.warnings),
+            *remarks(report),
             "Interrupted. " * interrupted + summary,
         ]
     )
@@ -80,7 +83,8 @@ def as_json(report: Report, interrupted: bool) -> str:
     ok = report.ok and not interrupted
     head = {"format_version": FORMAT_VERSION, "ok": ok, "interrupted": interrupted}
     found = {"failures": failures, "warnings": report.warnings, "runs": report.runs}
-    return json.dumps({**head, "seconds": report.seconds, **found})
+    proof = {"complete": report.complete, "assumptions": report.assumptions}
+    return json.dumps({**head, "seconds": report.seconds, **found, **proof})
 
 
 def as_junit(report: Report, interrupted: bool, program: str) -> bytes:
@@ -95,6 +99,9 @@ def as_junit(report: Report, interrupted: bool, program: str) -> bytes:
 
     root = ElementTree.Element("testsuites")
     suite = add(root, "testsuite", name="parallel-device stress", time=f"{report.seconds:.3f}")
+    properties = add(suite, "properties")
+    add(properties, "property", name="complete", value=json.dumps(report.complete))
+    add(properties, "property", name="runs", value=str(report.runs))
     for number, failure in enumerate(report.failures, 1):
         case = add(suite, "testcase", classname=program, name=f"{number}: {failure.kind}")
         add(case, "failure", _text(failure), type=failure.kind, message=_error(failure).summary)
@@ -102,10 +109,10 @@ def as_junit(report: Report, interrupted: bool, program: str) -> bytes:
         case = add(suite, "testcase", classname=program, name="stress")
         if interrupted:
             add(case, "error", message="interrupted")
-    suite.set("tests", str(len(suite)))
+    suite.set("tests", str(len(suite.findall("testcase"))))
     suite.set("failures", str(len(report.failures)))
     suite.set("errors", str(int(interrupted)))
-    add(suite, "system-out", "\n".join(report.warnings))
+    add(suite, "system-out", "\n".join(remarks(report)))
     document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
     return document
 

@@ -70,8 +70,7 @@ def run(
 def _reports(jobs: list[Child[_Update]], max_silence: float, command: str) -> Iterator[Report]:
     """The latest report of each job, and one more if its process was lost."""
     for job in jobs:
-        if job.value is not None:
-            yield job.value.report
+        yield job.value.report if job.value else Report()
         if job.state == "crash" or job.state == "hang":
             held = f"compiled code has held the GIL for {max_silence:g} s"
             why = held if job.state == "hang" else job.describe_exit()

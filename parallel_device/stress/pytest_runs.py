@@ -17,15 +17,11 @@ from device_thread.errors import InvalidArgumentError, printable
 from parallel_device.host.progress import progress_bar
 from parallel_device.runtime.failures.outcomes import add_note
 from parallel_device.stress import tokens
-from parallel_device.stress.exploration import (
-    Exploration,
-    Settings,
-    explore,
-    name_checksum,
-    reproduce,
-)
+from parallel_device.stress.exploration import Exploration, explore
+from parallel_device.stress.replaying import name_checksum, reproduce
 from parallel_device.stress.report import Failure, counted
 from parallel_device.stress.running import Program
+from parallel_device.stress.settings import Settings
 
 _FIXTURE = "pdev_device"
 _SKIPS = (pytest.skip.Exception, pytest.xfail.Exception)

@@ -1,18 +1,13 @@
 """What an exploration found, for people and for programs."""
 
 import dataclasses
-import linecache
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from device_thread.errors import printable
 from parallel_device.runtime.failures import outcomes as notes
 from parallel_device.runtime.failures import stacks
-from parallel_device.stress.controller import Switch
-from parallel_device.stress.running import Run
-from parallel_device.stress.trial import HOST, Kind
-
-_SHOWN_SWITCHES = 8
+from parallel_device.stress.trial import Kind
 
 CommandKind: TypeAlias = Literal["crash", "thread_leak", "memory_leak"]
 """The kinds of failure that only the command finds. No token holds one."""
@@ -24,11 +19,12 @@ class Failure:
 
     Attributes:
         kind: "error", "deadlock", "mismatch", "buffering", "nondeterminism", "device_count",
-            "recovery" or "hang".
+            "recovery", "hang" or "shared_write".
         error: what the program raised, or an error that says what is wrong with its result.
         token: what `replay` takes.
         devices: how many devices it takes, after shrinking.
-        steps: what must happen for it to fail: the switches that matter, with their lines.
+        steps: what must happen for it to fail: the switches, late messages and faults that
+            matter, with their lines.
         run: the number of the run that first found it, from 1, for its count of devices.
         confirmed: whether it came again when it was replayed.
         command: what to paste to replay it.
@@ -83,16 +79,21 @@ class Report:
         warnings: things that look risky, such as collectives that pair up from different lines.
         runs: how many runs were made, not counting those that confirm and shrink.
         seconds: how long it all took.
+        complete: whether an exhaustive search has left no outcome untried. If one has, a warning
+            says which limit ended it.
+        assumptions: all that a complete search takes for granted.
     """
 
     failures: list[Failure] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     runs: int = 0
     seconds: float = 0.0
+    complete: bool = False
+    assumptions: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        """Whether all runs passed. Other schedules may still fail."""
+        """Whether all runs passed. Unless it is `complete`, other schedules may still fail."""
         return not self.failures
 
     def check(self) -> None:
@@ -107,10 +108,18 @@ class Report:
     def __repr__(self) -> str:
         count = counted(len(self.failures), "distinct failure") if self.failures else "No failure"
         summary = f"{count} in {counted(self.runs, 'run')} ({self.seconds:.1f} s)"
-        warnings = [f"Warning: {warning}" for warning in self.warnings]
         return "\n\n".join(
-            [*(f"FAILED: {failure}" for failure in self.failures), *warnings, summary]
+            [*(f"FAILED: {failure}" for failure in self.failures), *remarks(self), summary]
         )
+
+
+def remarks(report: Report) -> list[str]:
+    """The paragraphs between a report's failures and its last line."""
+    paragraphs = [f"Warning: {warning}" for warning in report.warnings]
+    if report.complete:
+        head = "The search is complete: it has tried every outcome of matching. It is a proof only"
+        paragraphs.append("\n  ".join([head, *report.assumptions]))
+    return paragraphs
 
 
 def signature(failure: Failure) -> str:
@@ -124,37 +133,3 @@ def signature(failure: Failure) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 device`, or `3 devices`."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def describe(run: Run) -> tuple[str, ...]:
-    """How a run departed from the plain one."""
-    trial, switches = run.trial, run.seen.controller.switches
-    steps = [] if trial.buffered or not run.seen.sent else ["every send waits for its recv"]
-    if trial.injection is not None:
-        steps.append(f"CPU:{trial.injection.rank} fails in {run.seen.injected}")
-    if len(switches) > _SHOWN_SWITCHES:
-        steps.append(f"there are {len(switches)} switches, of which these are the last:")
-    return (*steps, *map(_describe_switch, switches[-_SHOWN_SWITCHES:]))
-
-
-def describe_crossing(name: str, lines: frozenset[stacks.Site | None]) -> str:
-    """The warning for a collective whose members came from different lines."""
-    return (
-        f"{name} pairs up from different lines: {', '.join(sorted(map(stacks.show, lines)))}. "
-        "If that is meant, give the calls one label=."
-    )
-
-
-def _describe_switch(switch: Switch) -> str:
-    chosen, plain = f"CPU:{switch.chosen}", f"CPU:{switch.plain}"
-    if switch.moment.rank == HOST:
-        return f"step {switch.step} begins on {chosen}"
-    name, site = switch.place or ("", None)
-    at = f"{name} at " * bool(name) + stacks.show(site)
-    source = linecache.getline(site[0].co_filename, site[1]).strip() if site else ""
-    if switch.could_go_on:
-        text = f"{plain} pauses before {at}, and {chosen} runs"
-    else:
-        after = f" after {at}" if site else ""
-        text = f"{chosen} runs ahead of {plain} once CPU:{switch.moment.rank} has stopped{after}"
-    return f"in step {switch.step}, {text}" + (f"\n    {source}" if source else "")

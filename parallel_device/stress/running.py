@@ -16,9 +16,11 @@ from parallel_device.runtime.failures import outcomes, stacks
 from parallel_device.simulation.virtual_time import VirtualTime
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Controller, Shape
-from parallel_device.stress.device import Observations, StressDevice
-from parallel_device.stress.strategies import strategy_for
+from parallel_device.stress.device import StressDevice
+from parallel_device.stress.observations import Observations
+from parallel_device.stress.strategies import Strategy, strategy_for
 from parallel_device.stress.trial import Trial
+from parallel_device.stress.writes import WriteWatch
 
 Program: TypeAlias = Callable[[Any], Any]
 
@@ -57,10 +59,18 @@ class Runner:
         finally:
             blas.limit.release(self)
 
-    def run(self, trial: Trial, expected: Shape | None = None) -> Run:
-        """Run the program once."""
-        controller = Controller(strategy_for(trial.schedule), expected)
-        seen = Observations(trial, controller, self._max_switches, self._home)
+    def run(
+        self,
+        trial: Trial,
+        expected: Shape | None = None,
+        *,
+        strategy: Strategy | None = None,
+        writes: WriteWatch | None = None,
+    ) -> Run:
+        """Run the program once, by the trial's own strategy unless another is given."""
+        controller = Controller(strategy or strategy_for(trial), expected)
+        writes = writes or WriteWatch()
+        seen = Observations(trial, controller, writes, self._max_switches, self._home)
         host = self._host = self._host or DeviceThread("stress host")
         idents: list[int] = []
         try:

@@ -1,14 +1,17 @@
-"""Making a failure as small as it can be: fewest devices, faults and switches."""
+"""Making a failure as small as it can be: fewest devices, switches and late messages."""
 
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from parallel_device.stress.checking import Checker
 from parallel_device.stress.report import Failure, signature
 from parallel_device.stress.running import Run
-from parallel_device.stress.trial import Script, Trial
+from parallel_device.stress.trial import Script, Seeded, Trial
+
+T = TypeVar("T")
 
 _MAX_TRIALS = 600
 _MAX_SECONDS = 20.0
@@ -35,12 +38,24 @@ class Shrinker:
         if self.failure.kind == "hang":  # each try would cost the whole limit
             return
         self._fewer_devices(vary, set(explored))
-        trial = self.run.trial
-        if not trial.buffered:
-            self._fails(replace(trial, buffered=True))
-        if not self._fails(replace(self.run.trial, schedule=())):
-            self._fewer_switches()
-            self._shorter_ending()
+        if not self.run.trial.buffered and not self.run.trial.never_buffered:
+            self._fails(replace(self.run.trial, buffered=True))
+        self._without_late_messages()
+        if self._fails(replace(self.run.trial, schedule=(), answers=())):
+            self._without_late_messages()
+            return
+        if isinstance(self.run.trial.schedule, Seeded):
+            answers = tuple(self.run.seen.controller.answers)
+            if not self._fails(replace(self.run.trial, schedule=self._script(), answers=answers)):
+                return
+        self._fewer_switches()
+        self._fewer(lambda: self.run.trial.answers, lambda x: replace(self.run.trial, answers=x))
+        self._without_late_messages()
+        self._shorter_ending()
+
+    def _without_late_messages(self) -> None:
+        if self.run.trial.late:
+            self._fails(replace(self.run.trial, late=False, answers=()))
 
     def _fewer_devices(
         self, vary: Callable[[Trial], Iterator[Trial]], explored: set[object]
@@ -60,20 +75,23 @@ class Shrinker:
                 return
 
     def _fewer_switches(self) -> None:
-        """Delta debugging: drop runs of switches, in ever shorter runs."""
-        script = self._script()
-        if not self._fails(replace(self.run.trial, schedule=script)):
-            return
-        size = len(script)
-        while script and self._has_budget():
-            size, before = max(1, min(size, len(script)) // 2), len(script)
-            stop = len(script)
+        self._fewer(self._script, lambda script: replace(self.run.trial, schedule=script))
+
+    def _fewer(
+        self, kept: Callable[[], tuple[T, ...]], trial_with: Callable[[tuple[T, ...]], Trial]
+    ) -> None:
+        """Delta debugging: drop runs of the choices that `run` has `kept`, in ever shorter runs."""
+        choices = kept()
+        size = 2 * len(choices)
+        while choices and self._has_budget():
+            size, before = max(1, min(size // 2, len(choices))), len(choices)
+            stop = len(choices)
             while stop > 0 and self._has_budget():
                 start = max(0, stop - size)
-                if self._fails(replace(self.run.trial, schedule=script[:start] + script[stop:])):
-                    script = self._script()  # without those that no longer come up
-                stop = min(start, len(script))
-            if size == 1 and len(script) == before:
+                if self._fails(trial_with(choices[:start] + choices[stop:])):
+                    choices = kept()  # without those that no longer come up
+                stop = min(start, len(choices))
+            if size == 1 and len(choices) == before:
                 break
 
     def _shorter_ending(self) -> None:

@@ -17,10 +17,11 @@ from parallel_device.stress.disturbances import (
     DisturbedDevice,
     second_host,
 )
-from parallel_device.stress.exploration import MAX_FAILURES, Settings
+from parallel_device.stress.exploration import MAX_FAILURES
 from parallel_device.stress.leaks import Leaks, tracing_memory
 from parallel_device.stress.report import CommandKind, Failure, Report, signature
 from parallel_device.stress.running import Program, result_of
+from parallel_device.stress.settings import Settings
 from parallel_device.stress.trial import Kind, Layout, Trial
 
 _WARM_UP_RUNS = len(DISTURBANCES)  # by then, whatever is made on first use has been made

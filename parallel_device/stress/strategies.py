@@ -1,11 +1,27 @@
-"""Ways to choose the next device. Each uses only `Random.random`, which Python keeps stable."""
+"""Ways to make a run's choices. Each uses only `Random.random`, which Python keeps stable."""
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import islice
+from typing import NamedTuple, TypeAlias
 
-from parallel_device.stress.trial import Moment, Script, Seeded
+from parallel_device.runtime.failures.records import CallRecord
+from parallel_device.stress.delivery.questions import Question
+from parallel_device.stress.trial import MISS, Answers, Moment, Script, Seeded, Trial
+
+Choice: TypeAlias = tuple[Question, int]
+
+_QUESTIONS, _OPTIONS = 4, 8  # a random answer is among the oldest so many, which bounds its cost
+_AGEING = 0.01  # what a message gains in priority each time that it is passed over
+
+
+class Situation(NamedTuple):
+    """In which an answer is wanted."""
+
+    at_rest: bool  # no device can run
+    calls: int  # a checksum of the run's communication so far
 
 
 class Strategy(ABC):
@@ -15,23 +31,62 @@ class Strategy(ABC):
     def choose(self, ready: Sequence[int], moment: Moment, plain: int) -> int:
         """Pick one of several ranks, given in order. `plain` is the plain schedule's choice."""
 
+    @abstractmethod
+    def answer(self, questions: Iterable[Question], now: Situation) -> Choice | None:
+        """Pick a question, of which the oldest comes first, and one of its options.
+
+        While devices are at rest, `None` must mean that no question has an option.
+        """
+
 
 class Scripted(Strategy):
-    """The plain schedule, but for some moments."""
+    """The plain schedule, but for some moments and some answers."""
 
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: Script, answers: Answers) -> None:
         self._script = dict(script)
+        self._answers = dict(answers)
 
     def choose(self, ready: Sequence[int], moment: Moment, plain: int) -> int:
         wanted = self._script.get(moment, plain)
         return wanted if wanted in ready else plain
 
+    def answer(self, questions: Iterable[Question], now: Situation) -> Choice | None:
+        fallback = None
+        for question in questions:
+            wanted = self._answers.get(question.asked)
+            for option in question.options():
+                if wanted in (None, option):
+                    return question, option
+                fallback = fallback or (question, option)
+        return fallback
 
-class RandomWalk(Strategy):
+
+class Drawn(Strategy):
+    """Messages and results have random priorities, so that a few of them are very late."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed).random
+        self._urgency: dict[CallRecord, float] = {}
+
+    def answer(self, questions: Iterable[Question], now: Situation) -> Choice | None:
+        offers = ([(each, o) for o in islice(each.options(), _OPTIONS)] for each in questions)
+        choices = [choice for offer in islice(filter(None, offers), _QUESTIONS) for choice in offer]
+        return max(choices, key=self._priority, default=None)
+
+    def _priority(self, choice: Choice) -> float:
+        question, option = choice
+        if option == MISS:
+            return self._random()
+        subject = question.subject(option)
+        self._urgency[subject] = (self._urgency.get(subject) or self._random()) + _AGEING
+        return self._urgency[subject]
+
+
+class RandomWalk(Drawn):
     """Any device, though one that can go on does so with the probability `stay`."""
 
     def __init__(self, seed: int, length: int, stay: float) -> None:
-        self._random = random.Random(seed).random
+        super().__init__(seed)
         self._stay = stay
 
     def choose(self, ready: Sequence[int], moment: Moment, plain: int) -> int:
@@ -40,7 +95,7 @@ class RandomWalk(Strategy):
         return ready[int(self._random() * len(ready))]
 
 
-class Priorities(Strategy):
+class Priorities(Drawn):
     """PCT: the device of highest random priority, which drops to the lowest at a few random times.
 
     A bug that needs `depth` things to happen in order is found with a chance that falls only
@@ -48,7 +103,7 @@ class Priorities(Strategy):
     """
 
     def __init__(self, seed: int, length: int, depth: int) -> None:
-        self._random = random.Random(seed).random
+        super().__init__(seed)
         self._drops = {1 + int(self._random() * length) for _ in range(depth - 1)}
         self._priorities: dict[int, float] = {}
         self._choices = 0
@@ -76,8 +131,9 @@ STRATEGIES: tuple[Callable[[int, int], Strategy], ...] = (
 )
 
 
-def strategy_for(schedule: Script | Seeded) -> Strategy:
-    """A fresh strategy that follows `schedule`."""
+def strategy_for(trial: Trial) -> Strategy:
+    """A fresh strategy that follows a trial's schedule."""
+    schedule = trial.schedule
     if isinstance(schedule, Seeded):
         return STRATEGIES[schedule.strategy](schedule.seed, schedule.length)
-    return Scripted(schedule)
+    return Scripted(schedule, trial.answers)

@@ -1,7 +1,7 @@
 """Replay tokens: a failing trial as one short word.
 
-Version 1 is "pd1-" and then, in lower-case base 32, a list of variable-length integers followed by
-their CRC-32. `encode` gives the order.
+A token is "pd1-" or "pd2-" and then, in lower-case base 32, a list of variable-length integers
+followed by their CRC-32. `encode` gives the order. It writes version 1 wherever that can say all.
 """
 
 import base64
@@ -16,9 +16,19 @@ from device_thread.errors import InvalidArgumentError
 from parallel_device.rules.topology import MAX_AXES, MAX_DEVICES
 from parallel_device.stress.controller import Shape
 from parallel_device.stress.strategies import STRATEGIES
-from parallel_device.stress.trial import Injection, Kind, Layout, Moment, Script, Seeded, Trial
+from parallel_device.stress.trial import (
+    HOST,
+    Asked,
+    Injection,
+    Kind,
+    Layout,
+    Moment,
+    Script,
+    Seeded,
+    Trial,
+)
 
-VERSION = 1
+VERSION = 2
 MAX_CHARACTERS = 4096
 MAX_SWITCHES = 12
 """A longer script would make a long token, so the seed that it came from is stored instead."""
@@ -40,7 +50,8 @@ def encode(token: Token) -> str:
     """The text of a token."""
     trial = token.trial
     mesh, seeded = not isinstance(trial.devices, int), isinstance(trial.schedule, Seeded)
-    flags = (trial.lines, trial.buffered, mesh, seeded, trial.injection is not None)
+    version, has_faults = _version(token), bool(trial.injections)
+    flags = trial.lines, trial.buffered, mesh, seeded, has_faults, trial.late, trial.never_buffered
     numbers = [sum(flag << bit for bit, flag in enumerate(flags)), _KINDS.index(token.kind)]
     numbers += (token.program, *token.shape, trial.seed)
     if isinstance(trial.devices, int):
@@ -49,7 +60,14 @@ def encode(token: Token) -> str:
         numbers.append(len(trial.devices))
         for axis, size in trial.devices:
             numbers += (size, len(axis), *map(ord, axis))
-    numbers += trial.injection or ()
+    if version == 1:
+        numbers += trial.injections[0] if has_faults else ()
+    else:
+        numbers += len(trial.injections), len(trial.answers)
+        for step, rank, call in trial.injections:
+            numbers += step, rank + 1, call
+        for asked, answer in trial.answers:
+            numbers += *asked, answer + 1
     numbers += token.limits if token.kind == "hang" else ()
     if isinstance(trial.schedule, Seeded):
         numbers += trial.schedule
@@ -58,7 +76,7 @@ def encode(token: Token) -> str:
             numbers += (rank + 1, points, repeat, chosen)
     data = b"".join(map(_varint, numbers))
     text = base64.b32encode(data + zlib.crc32(data).to_bytes(4)).decode()
-    return f"pd{VERSION}-{text.rstrip('=').lower()}"
+    return f"pd{version}-{text.rstrip('=').lower()}"
 
 
 def decode(text: object) -> Token:
@@ -69,14 +87,14 @@ def decode(text: object) -> Token:
     match = re.fullmatch(r"pd([0-9]{1,4})-(.*)", plain)
     if match is None:
         raise _refusal(text, "is not a replay token")
-    if int(match[1]) != VERSION:
+    if not 1 <= int(match[1]) <= VERSION:
         raise InvalidArgumentError(
-            f"the token has version {match[1]}, but this release reads version {VERSION}. "
+            f"the token has version {match[1]}, but this release reads 1 to {VERSION}. "
             "Upgrade parallel-device."
         )
     try:
         data = base64.b32decode(match[2].upper() + "=" * (-len(match[2]) % 8))
-        token = _read(_numbers(data[:-4]))
+        token = _read(int(match[1]), _numbers(data[:-4]))
         # This checks the checksum, and that nothing was left over.
         if encode(token) == plain and _is_possible(token):
             return token
@@ -85,12 +103,19 @@ def decode(text: object) -> Token:
     raise _refusal(text, "is damaged")
 
 
-def _read(numbers: Iterator[int]) -> Token:
+def _version(token: Token) -> int:
+    trial = token.trial
+    has_new_faults = len(trial.injections) > 1 or any(x.rank == HOST for x in trial.injections)
+    is_new = has_new_faults or trial.late or trial.never_buffered or token.kind == "shared_write"
+    return 2 if is_new else 1
+
+
+def _read(version: int, numbers: Iterator[int]) -> Token:
     def take(count: int) -> list[int]:
         return [next(numbers) for _ in range(count)]
 
     flags, kind, program, points, checksum, seed, count = take(7)
-    lines, buffered, mesh, seeded, injected = (bool(flags >> bit & 1) for bit in range(5))
+    lines, buffered, mesh, seeded, injected, late, never = (flags >> n & 1 == 1 for n in range(7))
     devices: Layout = count
     if mesh:
         axes = []
@@ -98,17 +123,25 @@ def _read(numbers: Iterator[int]) -> Token:
             size, length = take(2)
             axes.append(("".join(map(chr, take(length))), size))
         devices = tuple(axes)
-    injection = Injection(*take(3)) if injected else None
+    if version == 1:
+        injections, answers = [Injection(*take(3))] if injected else [], []
+    else:
+        faults, answered = take(2)
+        threes, fours = [take(3) for _ in range(faults)], [take(4) for _ in range(answered)]
+        injections = [Injection(step, rank - 1, call) for step, rank, call in threes]
+        answers = [(Asked(*asked), answer - 1) for *asked, answer in fours]
     switches, milliseconds = take(2) if _KINDS[kind] == "hang" else (0, 0)
     schedule: Script | Seeded
     if seeded:
         schedule = Seeded(*take(3))
     else:
-        fours = zip(numbers, numbers, numbers, numbers, strict=True)
+        rest = zip(numbers, numbers, numbers, numbers, strict=True)
         schedule = tuple(
-            (Moment(rank - 1, at, repeat), chosen) for rank, at, repeat, chosen in fours
+            (Moment(rank - 1, at, repeat), chosen) for rank, at, repeat, chosen in rest
         )
-    trial = Trial(devices, seed, lines, buffered, schedule, injection)
+    trial = Trial(
+        devices, seed, lines, buffered, schedule, tuple(injections), late, tuple(answers), never
+    )
     return Token(trial, _KINDS[kind], Shape(points, checksum), program, (switches, milliseconds))
 
 
@@ -146,5 +179,5 @@ def _numbers(data: bytes) -> Iterator[int]:
 
 def _refusal(text: object, problem: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"{checks.shown(text)} {problem}. Copy the whole word that begins with 'pd{VERSION}-'."
+        f"{checks.shown(text)} {problem}. Copy the whole word that begins with 'pd'."
     )

@@ -13,11 +13,15 @@ Kind: TypeAlias = Literal[
     "device_count",
     "recovery",
     "hang",
+    "shared_write",
 ]
+"""Tokens refer to these by position."""
 Layout: TypeAlias = int | tuple[tuple[str, int], ...]
 """A count of devices, or a mesh's axes."""
 
 HOST = -1
+MISS = -1
+"""The answer that a poll finds nothing, or that a receive is withdrawn."""
 
 
 class Moment(NamedTuple):
@@ -32,6 +36,18 @@ Script: TypeAlias = tuple[tuple[Moment, int], ...]
 """A schedule as its departures from the plain one: at these moments, run these ranks."""
 
 
+class Asked(NamedTuple):
+    """Which question is meant: a device's receives, probes and polls count from 0 in each step."""
+
+    step: int
+    rank: int
+    number: int
+
+
+Answers: TypeAlias = tuple[tuple[Asked, int], ...]
+"""These questions wait until they can have these answers. The others get their plain ones."""
+
+
 class Seeded(NamedTuple):
     """A schedule that a strategy draws."""
 
@@ -44,8 +60,8 @@ class Injection(NamedTuple):
     """Where a failure is injected. Steps count from 0, the library's own too."""
 
     step: int
-    rank: int
-    call: int
+    rank: int  # `HOST` for a `save` or a `load` that comes before that step
+    call: int  # among the device's in the step, or among the host's in the run
 
 
 @dataclass(frozen=True)
@@ -57,7 +73,10 @@ class Trial:
     lines: bool = False  # whether devices also switch between lines
     buffered: bool = True
     schedule: Script | Seeded = ()
-    injection: Injection | None = None
+    injections: tuple[Injection, ...] = ()
+    late: bool = False  # whether the schedule decides when messages arrive; or else they do at once
+    answers: Answers = ()  # if so, and unless the schedule is drawn
+    never_buffered: bool = False  # not even in the plain run
 
     @property
     def count(self) -> int:
@@ -67,4 +86,5 @@ class Trial:
 
     def plain(self) -> "Trial":
         """The run on the same devices with nothing varied."""
-        return Trial(self.devices, self.seed, self.lines)
+        never = self.never_buffered
+        return Trial(self.devices, self.seed, self.lines, not never, never_buffered=never)

@@ -1,9 +1,10 @@
 """Finding writes that get past an array's read-only flag, by comparing it with a copy."""
 
 import contextlib
+import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,24 +14,51 @@ from parallel_device.rules import trees
 from parallel_device.rules.containers import NAMESPACE
 from parallel_device.rules.leaves import SIMPLE, Array, describe
 from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.operation import Operation
 from parallel_device.runtime.state import Assignments, Cell
 from parallel_device.runtime.step import Step
+from parallel_device.stress.controller import Place, describe_place
 
 WATCHED_BYTES = 64 << 20
 """With more than this, the oldest arrays are checked early and let go."""
 
+_FIRST_SUSPECTS, _SMALL_BYTES = range(32), 64 << 10
+
+
+class _Copy(NamedTuple):
+    array: Array
+    contents: bytes
+    number: int  # among the arrays that the run has watched
+    name: str | CallRecord  # of the tree, or the call whose result that is
+    tree: Any
+
 
 class WriteWatch:
-    """Watches one run's read-only arrays, a step at a time. Whoever has the turn uses it."""
+    """Watches one run's read-only arrays, a step at a time. Whoever has the turn uses it.
 
-    def __init__(self) -> None:
+    Arrays with the numbers `suspects`, of up to `most_bytes`, are also compared at each switching
+    point. That tells who wrote and when, but would be too slow for all arrays in all runs.
+    """
+
+    def __init__(self, suspects: Container[int] = (), most_bytes: int = WATCHED_BYTES) -> None:
         self.found: str | None = None  # what to say of the first write
-        self._cells: set[Cell] = set()
+        self.suspect: int | None = None  # the number of its array, if the writer is not known
+        self._suspects, self._most_bytes = suspects, most_bytes
+        self._cells: dict[Cell, None] = {}  # in order, so that the arrays' numbers repeat
         self._replicas: WeakValueDictionary[int, Array] = WeakValueDictionary()
-        self._copies: OrderedDict[object, tuple[Array, bytes, str]] = OrderedDict()  # with names
+        self._copies: OrderedDict[object, _Copy] = OrderedDict()  # by their memory
+        self._close: dict[int, _Copy] = {}  # those of the suspects, by number
+        self._numbers = itertools.count()
         self._bytes = 0  # of the copies
         self._during = ""
+        self._labels: Sequence[str] = ()
+        self._places: dict[int, Place | None] = {}  # by rank, the latest switching point
+
+    @classmethod
+    def for_a_first_run(cls) -> "WriteWatch":
+        """A write to an array that outlives the run may not come again, so some are suspects."""
+        return cls(_FIRST_SUSPECTS, _SMALL_BYTES)
 
     def note_tensor(self, components: Sequence[Any]) -> None:
         """Remember a replicated tensor, which a later step may capture."""
@@ -40,11 +68,13 @@ class WriteWatch:
     def note_variables(self, step: Step) -> None:
         """Remember the variables that a step has assigned, which a later one may capture."""
         for member in step.members:
-            self._cells.update(member.features.get(Assignments, ()))
+            self._cells.update(dict.fromkeys(member.features.get(Assignments, ())))
 
     def begin(self, step: Step) -> None:
         """Watch what a step's devices are given, or can reach."""
         self._during = f"{step.title} at {stacks.show(step.origin)}"
+        self._labels = step.topology.labels
+        self._places.clear()
         for member in step.members:
             assert member.task is not None
             _, _, args, kwargs = member.task
@@ -53,43 +83,72 @@ class WriteWatch:
             for name, value in kwargs.items():
                 self._watch(value, f'kwargs["{name}"]')
         for cell in self._cells:
-            self._watch([leaves for leaves, _ in cell.values.values()], "a variable's value")
+            for leaves, _ in cell.values.values():
+                for leaf in leaves:
+                    self._watch(leaf, "a variable's value")
         if step.id is not None:  # a map may well write to the array that a tensor was made of
-            self._watch(list(self._replicas.values()), "a replicated tensor")
+            for replica in list(self._replicas.values()):
+                self._watch(replica, "a replicated tensor")
 
     def watch_results(self, operations: Sequence[Operation[Any]]) -> None:
         """Watch what collectives give. A message's receiver has its copy to itself."""
         for each in {id(each.result): each for each in reversed(operations)}.values():
             if each.call.rule and type(each.result) not in SIMPLE:
-                call = each.call
-                self._watch(each.result, f"the result of {call.name} at {stacks.show(call.site)}")
+                self._watch(each.result, each.call)
+
+    def note_loan(self, broken: str | None) -> None:
+        """Count a change to what a started collective has borrowed, if there was one."""
+        self.found = self.found or broken
+
+    def look(self, rank: int, place: Place | None) -> None:
+        """The running device is at a switching point, or for `None` at its function's end."""
+        before, self._places[rank] = self._places.get(rank), place
+        for copy in self._close.values():
+            if self.found is None and _contents(copy.array) != copy.contents:
+                since = describe_place(before) if before else "its start"
+                until = describe_place(place) if place else "its return"
+                self._report(copy, f" {self._labels[rank]} changed it between {since} and {until}.")
 
     def check(self, keep: int = 0) -> None:
         """Compare arrays with their copies and let them go, until `keep` bytes are left."""
         while self._copies and self._bytes > keep:
-            _, (array, before, name) = self._copies.popitem(last=False)
-            self._bytes -= len(before)
-            if self.found is None and _contents(array) != before:
-                self.found = (
-                    f"a read-only {describe(array)} was changed during {self._during}. It belongs "
-                    f"to {name}, whose memory devices may share. np.add.at, torch.from_numpy and "
-                    "SciPy's overwrite_* options ignore the read-only flag, so give them a "
-                    ".copy(). To write to the array that a tensor was made of, make the tensor "
-                    "with copy=True."
-                )
+            _, copy = self._copies.popitem(last=False)
+            self._close.pop(copy.number, None)
+            self._bytes -= len(copy.contents)
+            if self.found is None and _contents(copy.array) != copy.contents:
+                self.suspect = copy.number
+                self._report(copy, "")
 
     def close(self) -> None:
         """Let go of the run's data."""
         self._cells.clear()
 
-    def _watch(self, tree: Any, name: str) -> None:
+    def _watch(self, tree: Any, name: str | CallRecord) -> None:
         """Keep a copy of each read-only array in `tree`, until the step ends."""
         for array in _read_only_arrays(tree):
-            memory = array.ctypes.data, array.shape, array.strides, array.itemsize
+            memory = array.__array_interface__["data"], array.shape, array.strides, array.itemsize
             if 0 < array.nbytes <= WATCHED_BYTES and memory not in self._copies:
-                self._copies[memory] = array, _contents(array), name
+                copy = _Copy(array, _contents(array), next(self._numbers), name, tree)
+                self._copies[memory] = copy
+                if copy.number in self._suspects and array.nbytes <= self._most_bytes:
+                    self._close[copy.number] = copy
                 self._bytes += array.nbytes
                 self.check(keep=WATCHED_BYTES)
+
+    def _report(self, copy: _Copy, writer: str) -> None:
+        leaves, structure = trees.flatten(copy.tree)
+        places = zip(trees.paths("", structure), leaves, strict=True)
+        path = next((path for path, leaf in places if leaf is copy.array), "")
+        if isinstance(copy.name, str):
+            owner = copy.name + path
+        else:
+            owner = f"the result{path} of {describe_place((copy.name.name, copy.name.site))}"
+        self.found = (
+            f"a read-only {describe(copy.array)} was changed during {self._during}. It belongs to "
+            f"{owner}, whose memory devices may share.{writer} np.add.at, torch.from_numpy and "
+            "SciPy's overwrite_* options ignore the read-only flag, so give them a .copy(). To "
+            "write to the array that a tensor was made of, make the tensor with copy=True."
+        )
 
 
 def _read_only_arrays(tree: Any) -> list[Array]:

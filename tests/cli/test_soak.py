@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from parallel_device.stress.exploration import Settings
+from parallel_device.stress.settings import Settings
 from parallel_device.stress.soak import Soak
 
 

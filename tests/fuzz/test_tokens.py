@@ -7,7 +7,7 @@ from typing import get_args
 import parallel_device as pdev
 from parallel_device.stress import tokens
 from parallel_device.stress.controller import Shape
-from parallel_device.stress.exploration import reproduce
+from parallel_device.stress.replaying import reproduce
 from parallel_device.stress.strategies import STRATEGIES
 from parallel_device.stress.trial import Injection, Kind, Moment, Seeded, Trial
 from tests.fuzz.mutator import REFUSED, cases, mutate_text, outcome

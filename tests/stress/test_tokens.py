@@ -10,7 +10,7 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.stress import explore, replay, tokens
-from parallel_device.stress.exploration import reproduce
+from parallel_device.stress.replaying import reproduce
 from parallel_device.stress.trial import Seeded
 from tests.stress.programs import CASES
 

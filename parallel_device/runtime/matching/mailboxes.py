@@ -10,7 +10,7 @@ while they are on their way, and they wait for it, lest a younger receive take o
 import itertools
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Hashable, Set
+from collections.abc import Collection, Hashable, Iterable, Iterator, Set
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -105,6 +105,22 @@ class Mailboxes:
         with self._lock:
             return self._inboxes[receive.call.rank].remove_receive(receive)
 
+    def candidates(self, receive: "Receive") -> list[Message]:
+        """Each sender's oldest message that fits a receive which is not posted. See `give`."""
+        with self._lock:
+            return list(self._inbox_for(receive).heads(receive))
+
+    def has_candidate(self, receive: "Receive") -> bool:
+        """Whether any message fits it."""
+        with self._lock:
+            return any(self._inbox_for(receive).heads(receive))
+
+    def give(self, receive: "Receive", message: Message) -> None:
+        """Complete a receive with one of its candidates."""
+        with self._lock:
+            done = self._take(self._inboxes[message.to], message, receive)
+        self._deliver(message, receive, done)
+
     def recipients(self, sender: int) -> set[int]:
         """The ranks that have yet to read something from `sender`."""
         with self._lock:
@@ -126,6 +142,12 @@ class Mailboxes:
         with self._lock:
             self._inboxes.clear()
             self._buffers.clear()
+
+    def _inbox_for(self, receive: "Receive") -> "_Inbox":
+        inbox = self._inboxes[receive.call.rank]
+        if receive.topic[1] is ANY_TAG:
+            inbox.expect_any_tag()
+        return inbox
 
     def _file(self, message: Message) -> "Receive | None":
         """Under the lock: find the message's receive, and keep it unless that takes it."""
@@ -154,7 +176,7 @@ class Mailboxes:
         if message.place is None:
             message.place = next(self._numbers)
 
-    def _promise(self, inbox: "_Inbox", messages: list[Message]) -> list[Operation[Any]]:
+    def _promise(self, inbox: "_Inbox", messages: Iterable[Message]) -> list[Operation[Any]]:
         """Under the lock: let one of these leave its sender's buffer, if a receive is free for it.
 
         Which message a receive from any source gets is still open, but it has room for one.
@@ -299,16 +321,16 @@ class _Inbox:
             return None
         if receive.source is not None:
             return next(iter(senders.get(receive.source, ())), None)
-        heads = self.heads(receive)
+        heads = list(self.heads(receive))
         if placed := [head for head in heads if head.place is not None]:
             return min(placed, key=_place)
         return None if receive.wants_first else min(heads, key=_number, default=None)
 
-    def heads(self, receive: Receive) -> list[Message]:
+    def heads(self, receive: Receive) -> Iterator[Message]:
         """Each sender's oldest message that fits a receive."""
         senders = self.messages.get(receive.topic, {})
         fewer, more = sorted((senders, receive.sources), key=len)
-        return [next(iter(senders[source])) for source in fewer if source in more]
+        return (next(iter(senders[source])) for source in fewer if source in more)
 
     def holds(self, message: Message) -> bool:
         senders = self.messages.get((message.context, message.tag), {})

@@ -1,0 +1,88 @@
+"""What each device has learnt so far, which is all that its next call can depend on."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from parallel_device.runtime.failures.records import CallRecord
+from parallel_device.stress.delivery.events import Event
+from parallel_device.stress.delivery.mail import Held
+
+MAX_MISSES = 20
+"""A device whose poll has missed so often in a row is taken to be waiting for it."""
+
+
+@dataclass(eq=False)
+class Started:
+    """An operation that its device does not yet know to be done."""
+
+    posted: Event
+    held: Held | None = None  # if it is a receive
+    ended: Event | None = None
+    watched: int = 0  # the bits of the polls that were answered before it ended
+
+
+@dataclass(eq=False)
+class Streak:
+    """A device's polls in vain since it last sent or learnt anything."""
+
+    misses: Counter[Hashable] = field(default_factory=Counter)  # by line and what is sought
+    is_waiting: bool = False  # one of them has reached the limit
+
+
+class Knowledge:
+    """Of the devices of one step. Whoever has the turn uses it."""
+
+    def __init__(self, devices: int) -> None:
+        self.latest = [Event() for _ in range(devices)]
+        self.streaks = [Streak() for _ in range(devices)]
+        self.started: dict[CallRecord, Started] = {}
+        self.rivalled = 0  # the bits of the answers that would have had a rival, had they waited
+        self.has_waited = False  # some device was taken to be waiting
+        self.has_given_up = False  # and went on without what it had polled for
+
+    def note_rival(self, bits: int, rival: Event) -> None:
+        """`rival` is a new answer to the questions with these bits, if it can do without theirs."""
+        self.rivalled |= bits & ~rival.answers
+
+    def learn(self, rank: int, *events: Event, bit: int = 0) -> Event:
+        """Add to a device's past."""
+        event = self.latest[rank] = Event(self.latest[rank], *events, answers=bit)
+        return event
+
+    def end(self, call: CallRecord, event: Event) -> None:
+        """An operation is done. A device that waits in its call knows that at once."""
+        started = self.started.get(call)
+        if started is None:
+            self.learn(call.rank, event)
+            self.get_on(call.rank)
+        else:
+            started.ended = event
+            self.note_rival(started.watched, event)
+
+    def notice(self, call: CallRecord) -> None:
+        """A device finds that the operation of a started call is done."""
+        started = self.started.get(call)
+        if started is not None and started.ended is not None:
+            del self.started[call]
+            self.end(call, started.ended)
+            if started.held and started.held.arrival:
+                started.held.arrival.is_known = True
+
+    def miss(self, rank: int, sought: Hashable) -> None:
+        """A device has polled in vain."""
+        streak = self.streaks[rank]
+        streak.misses[sought] += 1
+        if streak.misses[sought] == MAX_MISSES:
+            streak.is_waiting = self.has_waited = True
+
+    def hit(self, rank: int) -> None:
+        """A device has what it polled for."""
+        self.streaks[rank] = Streak()
+
+    def get_on(self, rank: int) -> None:
+        """A device does something other than poll."""
+        streak = self.streaks[rank]
+        if streak.misses:
+            self.has_given_up |= streak.is_waiting
+            self.streaks[rank] = Streak()

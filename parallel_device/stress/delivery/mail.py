@@ -1,0 +1,175 @@
+"""Receives that are held back from the mailboxes, and the messages that each may still take.
+
+A receive takes the first to arrive of the messages that fit it and that no older receive takes.
+So all the others arrive after its message, and after each moment at which it was seen to have none.
+Those events are the receive's `barrier`. A message that nobody has taken yet counts as behind every
+barrier that it fits. That may refuse an answer for now, but it never leads into a dead end.
+"""
+
+import bisect
+import itertools
+import math
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from operator import attrgetter
+
+from parallel_device.rules.mesh import Group
+from parallel_device.runtime.matching.mailboxes import Mailboxes, Receive
+from parallel_device.runtime.matching.messages import ANY_TAG, Message
+from parallel_device.stress.delivery.events import Event, any_precedes
+
+_number = attrgetter("number")
+
+
+class Pattern:
+    """One device's receives that fit the same messages."""
+
+    def __init__(self, sources: Collection[int]) -> None:
+        self.sources = sources
+        self.open: OrderedDict[Held, None] = OrderedDict()  # those without an answer, oldest first
+        # Of all, in order. Each barrier has the one before it among its causes.
+        self.numbers: list[int] = []
+        self.barriers: list[Event] = []
+        self.watched = 0  # the bits of their answers
+        self.offered: dict[int, int] = {}  # by sender, those given when it had a message for them
+
+
+class Held:
+    """A receive or a probe that its device has posted."""
+
+    def __init__(self, receive: Receive, posted: Event, pattern: Pattern, number: int) -> None:
+        self.receive = receive
+        self.posted = posted
+        self.pattern = pattern
+        self.number = number
+        self.barrier = Event(*pattern.barriers[-1:])
+        self.arrival: Arrival | None = None  # once it has its message
+        self.bit = 0  # of its answer, if that is watched
+
+
+class Channel:
+    """The messages from one device to another, which arrive in order."""
+
+    def __init__(self) -> None:
+        self.last: Arrival | None = None
+        self.reached = -1  # the number of the last one that a receive or a probe has had
+
+
+class Arrival(Event):
+    """A message reaches its receiver."""
+
+    __slots__ = ("_mail", "call", "channel", "is_known", "message", "number", "source")
+
+    def __init__(self, mail: "Mail", message: Message, sent: Event, channel: Channel) -> None:
+        super().__init__(sent)
+        self.causes += [channel.last] if channel.last else []
+        self._mail = mail
+        self.message: Message | None = message  # until it is taken
+        self.call, self.source, self.number = message.call, message.source, message.number
+        self.channel = channel
+        self.is_known = False  # its device knows that a receive has taken it
+
+    @property
+    def is_open(self) -> bool:
+        return not self.is_known
+
+    @property
+    def is_reached(self) -> bool:
+        """Whether it can be the cause of anything but its sender's next arrival."""
+        return self.number <= self.channel.reached
+
+    def all_causes(self) -> Iterable[Event]:
+        if self.message is None:
+            return self.causes
+        return [*self.causes, *self._mail.barriers(self.message)]
+
+
+class Mail:
+    """The held receives and the untaken messages of one step. Whoever has the turn uses it."""
+
+    def __init__(self, mailboxes: Mailboxes) -> None:
+        self._mailboxes = mailboxes
+        self._numbers = itertools.count()
+        self._arrivals: dict[Message, Arrival] = {}
+        self._channels: defaultdict[tuple[int, int], Channel] = defaultdict(Channel)
+        # By receiver, context, tag and sender, and then by group if the sender is `None`.
+        self._patterns: dict[Hashable, dict[str, Pattern]] = {}
+
+    def add_message(self, message: Message, sent: Event) -> None:
+        """Note a message that is now in the mailboxes."""
+        channel = self._channels[message.source, message.to]
+        channel.last = self._arrivals[message] = Arrival(self, message, sent, channel)
+
+    def add_receive(self, receive: Receive, group: Group, posted: Event) -> Held:
+        """Hold a receive."""
+        key = receive.call.rank, *receive.topic, receive.source
+        patterns = self._patterns.setdefault(key, {})
+        among = group.key if receive.source is None else ""
+        pattern = patterns[among] = patterns.get(among) or Pattern(receive.sources)
+        held = Held(receive, posted, pattern, next(self._numbers))
+        pattern.open[held] = None
+        pattern.numbers.append(held.number)
+        pattern.barriers.append(held.barrier)
+        return held
+
+    def patterns(self, message: Message) -> Iterator[Pattern]:
+        """Those that a message fits."""
+        for tag in message.tag, ANY_TAG:
+            for source in message.source, None:
+                patterns = self._patterns.get((message.to, message.context, tag, source), {})
+                yield from (each for each in patterns.values() if message.source in each.sources)
+
+    def receives(self, message: Message) -> list[Held]:
+        """The oldest open receive of each pattern that a message fits."""
+        return [next(iter(pattern.open)) for pattern in self.patterns(message) if pattern.open]
+
+    def barriers(self, message: Message, taker: float = math.inf) -> Iterator[Event]:
+        """What a message must arrive after, if the receive of this number takes it."""
+        for pattern in self.patterns(message):
+            if count := bisect.bisect_right(pattern.numbers, taker):
+                yield pattern.barriers[count - 1]
+
+    def heads(self, held: Held) -> list[Arrival]:
+        """Each sender's first untaken message that fits a receive, in the order of their sends."""
+        messages = sorted(self._mailboxes.candidates(held.receive), key=_number)
+        return [self._arrivals[message] for message in messages]
+
+    def awaited(self, held: Held) -> set[Arrival]:
+        """The arrivals that a receive must be without if it is not done, and that lead anywhere."""
+        arrivals = [held.arrival] if held.arrival else self.heads(held)
+        return {arrival for arrival in arrivals if arrival.is_reached}
+
+    def may_take(self, held: Held, head: Arrival, awaited: set[Arrival]) -> bool:
+        """Whether a message is this receive's to take, and can arrive ahead of its rivals."""
+        assert head.message is not None
+        if min(self.receives(head.message), key=_number) is not held:
+            return False
+        causes = itertools.chain(head.causes, self.barriers(head.message, held.number))
+        has_rivals = len(awaited) > (head in awaited)
+        return not (has_rivals and any_precedes(awaited, causes, skip=head))
+
+    def take(self, held: Held, head: Arrival) -> Message:
+        """Settle that a receive has this message."""
+        message = head.message
+        assert message is not None
+        self.end(held, head)
+        held.arrival = head
+        head.channel.reached = max(head.channel.reached, head.number)
+        if held.receive.takes:
+            head.causes += self.barriers(message, held.number)
+            head.message = None
+            del self._arrivals[message]
+        return message
+
+    def end(self, held: Held, event: Event) -> None:
+        """Settle that a receive is open until `event`."""
+        held.barrier.causes.append(event)
+        del held.pattern.open[held]
+
+    def close(self) -> None:
+        """Let go of the messages."""
+        for arrival in self._arrivals.values():
+            arrival.message = None
+        self._arrivals.clear()
+        self._patterns.clear()
+        self._channels.clear()
