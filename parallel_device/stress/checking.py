@@ -59,12 +59,14 @@ class Checker:
 
     def _shared_write(self, run: Run) -> Failure:
         writes = run.seen.writes
+        if writes.is_loan and isinstance(run.error, FailedPreconditionError):
+            return Failure("shared_write", run.error)  # the wait has said it all
         if writes.suspect is not None:  # only the step is known, so look more closely
             closer = WriteWatch(suspects=[writes.suspect])
             self.runner.run(run.trial, writes=closer)
             writes = closer if closer.found else writes
         error = FailedPreconditionError(writes.found)
-        error.__cause__ = None if str(run.error) == writes.found else run.error
+        error.__cause__ = run.error
         return Failure("shared_write", error)
 
     def _raised(self, run: Run, error: BaseException) -> Failure:
@@ -153,7 +155,7 @@ class Checker:
             return None
         failures = ", and then another ".join(
             f"in {call}" if rank == HOST else f"on rank {rank} in {call}"
-            for rank, call in run.seen.injected
+            for (_, rank, _), call in run.seen.injected
         )
         error = MismatchError(
             f"after a failure {failures}, the program {outcome}. It must let the failure out, or "

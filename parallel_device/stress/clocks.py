@@ -13,9 +13,9 @@ from parallel_device.runtime.step import Step, this_thread
 from parallel_device.simulation.seats import Flight, Seat
 from parallel_device.simulation.virtual_time import VirtualTime
 from parallel_device.simulation.world import World
-from parallel_device.stress.referee import LateReferee
 from parallel_device.stress.lines import LineSwitcher
 from parallel_device.stress.observations import Observations
+from parallel_device.stress.referee import LateReferee
 
 _POLLS = frozenset(("probe", "done", "cancel", "wait_any"))
 

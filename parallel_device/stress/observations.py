@@ -29,7 +29,7 @@ class Observations:
         self.sent = False
         self.has_choices = False  # it has made a call whose outcome can depend on arrivals
         self.crossed: dict[tuple[str, frozenset[stacks.Site | None]], None] = {}
-        self.injected: list[tuple[int, str]] = []  # the rank and the call of each failure so far
+        self.injected: list[tuple[Injection, str]] = []  # each failure so far, with its call
         self.step: Step | None = None  # the latest
         self.hang: str | None = None  # once set, by any thread, the run is being torn down
 
@@ -44,7 +44,7 @@ class Observations:
             self.calls[-1][rank] += 1
         if point in self.trial.injections:
             place = f"{call} at {stacks.show(site)}"
-            self.injected.append((rank, place))
+            self.injected.append((Injection(*point), place))
             raise InjectedFault(f"injected into {place}")
 
     def further_points(self) -> list[Injection]:

@@ -117,7 +117,7 @@ def remarks(report: Report) -> list[str]:
     """The paragraphs between a report's failures and its last line."""
     paragraphs = [f"Warning: {warning}" for warning in report.warnings]
     if report.complete:
-        head = "The search is complete: it has tried every outcome of matching. It is a proof only"
+        head = "The search is complete: it tried every outcome of matching. That is a proof only"
         paragraphs.append("\n  ".join([head, *report.assumptions]))
     return paragraphs
 

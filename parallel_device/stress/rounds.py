@@ -137,7 +137,7 @@ class ExhaustiveRound(Round):
         if self._search is not None:
             kind = "buffered" if self._kinds[0] else "unbuffered"
             text += (
-                f", roughly {self._search.share_done():.0%} of the way through with {kind} sends, "
+                f", roughly {min(self._search.share_done(), 0.99):.0%} of the way through with {kind} sends, "
                 f"and with at least {self._search.ways_left():,} to go"
             )
         return text

@@ -2,7 +2,8 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeAlias
@@ -62,11 +63,13 @@ class Scripted(Strategy):
 
 
 class Drawn(Strategy):
-    """Messages and results have random priorities, so that a few of them are very late."""
+    """Messages have random priorities, so that a few are very late. In some runs, links have."""
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed).random
-        self._urgency: dict[CallRecord, float] = {}
+        self._by_link = seed % 2
+        self._urgency: dict[Hashable, float] = {}
+        self._offers: Counter[CallRecord] = Counter()
 
     def answer(self, questions: Iterable[Question], now: Situation) -> Choice | None:
         offers = ([(each, o) for o in islice(each.options(), _OPTIONS)] for each in questions)
@@ -78,8 +81,11 @@ class Drawn(Strategy):
         if option == MISS:
             return self._random()
         subject = question.subject(option)
-        self._urgency[subject] = (self._urgency.get(subject) or self._random()) + _AGEING
-        return self._urgency[subject]
+        key = (subject.rank, question.call.rank) if self._by_link else subject
+        if key not in self._urgency:
+            self._urgency[key] = self._random()
+        self._offers[subject] += 1
+        return self._urgency[key] + _AGEING * self._offers[subject]
 
 
 class RandomWalk(Drawn):

@@ -17,15 +17,17 @@ def steps(run: Run) -> tuple[str, ...]:
     """How a run departed from the plain one."""
     trial, controller = run.trial, run.seen.controller
     lines = [] if trial.buffered or not run.seen.sent else ["every send waits for its recv"]
-    for rank, call in run.seen.injected:
-        lines.append(f"{call} fails" if rank == HOST else f"CPU:{rank} fails in {call}")
+    for (step, rank, _), call in run.seen.injected:
+        lines.append(
+            f"{call} fails" if rank == HOST else f"in step {step}, CPU:{rank} fails in {call}"
+        )
     lines += _the_last([_switch(switch) for switch in controller.switches], "switches")
     late = []
     for text, same in itertools.groupby(itertools.starmap(_overtaking, controller.overtakings)):
         times = len(list(same))
         late.append(text.replace("\n", f" ({times} times)\n", 1) if times > 1 else text)
     if trial.late and not late:
-        lines.append("messages and results arrive only once all devices wait")
+        lines.append("each receive and poll is put off until the other devices can go no further")
     return (*lines, *_the_last([text.rstrip() for text in late], "late arrivals"))
 
 

@@ -44,6 +44,7 @@ class WriteWatch:
     def __init__(self, suspects: Container[int] = (), most_bytes: int = WATCHED_BYTES) -> None:
         self.found: str | None = None  # what to say of the first write
         self.suspect: int | None = None  # the number of its array, if the writer is not known
+        self.is_loan = False
         self._suspects, self._most_bytes = suspects, most_bytes
         self._cells: dict[Cell, None] = {}  # in order, so that the arrays' numbers repeat
         self._replicas: WeakValueDictionary[int, Array] = WeakValueDictionary()
@@ -98,7 +99,8 @@ class WriteWatch:
 
     def note_loan(self, broken: str | None) -> None:
         """Count a change to what a started collective has borrowed, if there was one."""
-        self.found = self.found or broken
+        if broken and not self.found:
+            self.found, self.is_loan = broken, True
 
     def look(self, rank: int, place: Place | None) -> None:
         """The running device is at a switching point, or for `None` at its function's end."""

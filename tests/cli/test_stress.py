@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from parallel_device.cli import command
 from tests.cli.conftest import COMMAND
 
 RACE = """
@@ -23,8 +24,8 @@ FEW = "--devices", "3", "--runs", "20"
 @pytest.fixture
 def stress(tmp_path):
     def stress(*words):
-        command = [*COMMAND, "stress", *words]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=40)
+        line = [*COMMAND, "stress", *words]
+        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=40)
 
     return stress
 
@@ -106,3 +107,50 @@ def test_ctrl_c_prints_what_was_found_so_far(write, tmp_path):
         output, _ = process.communicate(timeout=30)
     assert process.returncode == 130
     assert "Interrupted. 1 failure (error)" in output
+
+
+SUM = """
+    def step():
+        if pdev.rank() == 0:
+            return sum(pdev.recv() for _ in range(pdev.size() - 1))
+        pdev.send(pdev.rank(), 0)
+    def main(device):
+        return device.collect(step)
+"""
+
+
+@pytest.mark.parametrize(("runs", "is_complete"), [("100", True), ("6", False)])
+def test_jobs_share_an_exhaustive_search(write, stress, tmp_path, runs, is_complete):
+    write(SUM)
+    options = "--exhaustive --sends buffered --devices 5 --jobs 2 --json --junit out.xml --runs"
+    done = stress("program.py", *options.split(), runs)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["complete"]) == (0, is_complete)
+    assert report["runs"] == (24 if is_complete else 6)
+    assert bool(report["assumptions"]) == is_complete != bool(report["warnings"])
+    suite = ElementTree.parse(tmp_path / "out.xml").find("testsuite")
+    assert suite.get("tests") == "1"
+    assert suite.find("*/property[@name='complete']").get("value") == str(is_complete).lower()
+    assert ("a proof only" if is_complete else "limit on runs") in suite.findtext("system-out")
+
+
+@pytest.mark.parametrize(
+    ("words", "faults"),
+    [("--faults program.py", 1), ("program.py --faults", 1), ("--faults 2 program.py", 2)],
+)
+def test_faults_may_have_a_count_and_may_come_before_the_program(words, faults):
+    options = command._parse(["stress", "--runs=1", *words.split()])
+    assert (options.program, options.faults) == ("program.py", faults)
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("--exhaustive --preempt lines", "share no Python state"),
+        ("--exhaustive --real", "need the simulator"),
+        ("--sends buffered --real", "need the simulator"),
+    ],
+)
+def test_options_that_cannot_go_together_are_refused(capsys, words, reason):
+    assert command.main(["stress", "program.py", *words.split()]) == 2
+    assert reason in capsys.readouterr().err

@@ -9,23 +9,27 @@ from parallel_device.stress import tokens
 from parallel_device.stress.controller import Shape
 from parallel_device.stress.replaying import reproduce
 from parallel_device.stress.strategies import STRATEGIES
-from parallel_device.stress.trial import Injection, Kind, Moment, Seeded, Trial
+from parallel_device.stress.trial import Asked, Injection, Kind, Moment, Seeded, Trial
 from tests.fuzz.mutator import REFUSED, cases, mutate_text, outcome
 
 NUMBERS = [0, 0, 1, 2, 3, 5, 31, 128, 0xD800, 0x110000, 2**32, 2**63, 2**64, 10**400]
 
 
 def some_token(rng):
-    """A token, and the numbers that version 1 stores for it."""
-    lines, buffered, mesh, seeded, injected = flags = [rng.random() < 0.5 for _ in range(5)]
-    kind = rng.choice(get_args(Kind))
+    """A token, and the numbers that its version stores for it. Only version 2 is ever late."""
+    lines, buffered, mesh, seeded, injected, late = flags = [rng.random() < 0.5 for _ in range(6)]
+    kind = rng.choice(get_args(Kind)[: None if late else 8])
     program, points, checksum, seed = (rng.getrandbits(rng.choice([3, 32])) for _ in range(4))
-    numbers = [sum(2**bit for bit in range(5) if flags[bit]), get_args(Kind).index(kind)]
+    numbers = [sum(2**bit for bit in range(6) if flags[bit]), get_args(Kind).index(kind)]
     numbers += program, points, checksum, seed
     devices = (("d", 1), ("é", 2)) if mesh else 2
     numbers += (2, 1, 1, ord("d"), 2, 1, ord("é")) if mesh else (2,)
-    injection = Injection(*rng.choices([0, 1], k=3)) if injected else None
-    numbers += injection or ()
+    faults = tuple(Injection(*rng.choices([0, 1], k=3)) for _ in range(injected * (1 + late)))
+    answers = tuple((Asked(0, rank, 0), rng.randint(-1, 1)) for rank in range(2 * late))
+    if late:
+        numbers += len(faults), len(answers)
+    numbers += [n for step, rank, call in faults for n in (step, rank + late, call)]
+    numbers += [n for asked, answer in answers for n in (*asked, answer + 1)]
     limits = (rng.randint(999, 9999), rng.randint(9999, 99999)) if kind == "hang" else (0, 0)
     numbers += limits if kind == "hang" else ()
     if seeded:
@@ -35,7 +39,7 @@ def some_token(rng):
         moments = [Moment(rng.randint(-1, 1), at, 0) for at in range(rng.randrange(4))]
         schedule = tuple((moment, rng.randrange(2)) for moment in moments)
         numbers += [n for (rank, *rest), chosen in schedule for n in (rank + 1, *rest, chosen)]
-    trial = Trial(devices, seed, lines, buffered, schedule, injection)
+    trial = Trial(devices, seed, lines, buffered, schedule, faults, late, answers)
     return tokens.Token(trial, kind, Shape(points, checksum), program, limits), numbers
 
 
@@ -49,7 +53,7 @@ def pack(numbers):
 
 def seal(data):
     text = base64.b32encode(data + zlib.crc32(data).to_bytes(4)).decode()
-    return "pd1-" + text.rstrip("=").lower()
+    return f"pd{2 if data and data[0] & 32 else 1}-" + text.rstrip("=").lower()
 
 
 def forged(rng):
@@ -60,7 +64,7 @@ def forged(rng):
     return pack(numbers)
 
 
-def test_a_token_is_written_and_read_as_version_1_says():
+def test_a_token_is_written_and_read_as_its_version_says():
     for rng in cases(300):
         token, numbers = some_token(rng)
         assert tokens.encode(token) == pack(numbers)

@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 
 def program(seed):
-    """For each rank a list of calls, which can succeed in at least one way if nothing is swapped."""
+    """For each rank a list of calls, with a receive for each send."""
     rng = random.Random(seed)
     size = rng.choice([2, 3, 3, 3, 4, 4])
     ranks, lists, tags = tuple(range(size)), [[] for _ in range(size)], rng.choice([1, 2])

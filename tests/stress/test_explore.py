@@ -73,6 +73,25 @@ def test_results_are_compared_by_content_and_nan_equals_nan(wrap):
     assert "two runs of one schedule" in str(failure.error)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "text"),
+    [
+        ([1], [1, 2], "result was a list of length 1, and then a list of length 2"),
+        ([(1,)], [[1]], "result[0] was a tuple of length 1, and then a list of length 1"),
+        ({"a": 1}, {"b": 1}, "was a dict with the keys ['a'], and then a dict with the keys ['b']"),
+        ({"a": None}, {"a": 1}, 'result["a"] was None, and then of type int'),
+        (np.ones(1), [1.0], "result was of type ndarray, and then a list of length 1"),
+        ([1], [Plain(1)], "result[0] was of type int, and then of type Plain"),
+        (Plain([]), Plain(()), "was a list of length 0, and then a tuple of length 0"),
+        (np.array([[], 1], object), np.array([[]], object), "of length 2, and then a list"),
+    ],
+)
+def test_a_difference_in_structure_is_told_in_plain_words(first, second, text):
+    results = itertools.chain([first], itertools.repeat(second))
+    [failure] = explore(lambda device: next(results), devices=1, runs=1).failures
+    assert text in str(failure.error)
+
+
 @pytest.mark.parametrize(("label", "warnings"), [(None, 1), ("meant", 0)])
 def test_calls_that_pair_up_from_different_lines_need_a_label(label, warnings):
     def step():
@@ -170,6 +189,9 @@ def test_code_that_spins_or_blocks_is_a_hang_and_the_process_still_exits():
         "runs": [0, 1.5],
         "seed": [-1, "a"],
         "preempt": ["bytes"],
+        "sends": ["eager", None, True, np.ones(2)],
+        "exhaustive": ["no", 2],
+        "faults": [-1, 1.5, "2"],
         "duration": [-1, float("nan")],
         "max_switches": [0],
         "max_seconds": [-1, "1"],

@@ -54,7 +54,7 @@ def waits_for_its_send_first(bug):
 
 
 STEPS = {
-    changes_what_it_has_lent: "error",
+    changes_what_it_has_lent: "shared_write",
     counts_on_the_order_of_wait_any: "nondeterminism",
     counts_on_done: "nondeterminism",
     counts_on_cancel: "deadlock",

@@ -14,23 +14,28 @@ FOLDER = ROOT / "scripts" / "examples"
 EXAMPLES = sorted(set(FOLDER.glob("*.py")) - {FOLDER / "train_torch.py"})  # see tests/libraries
 
 
+def published(name, column):
+    """A case's entry in the table of the docs."""
+    page, family = (ROOT / "docs" / "proofs.md").read_text(encoding="utf-8"), CASES[name].family
+    [row] = (line for line in page.splitlines() if line.startswith(f"| {family} |"))
+    names = [other for other in CASES if CASES[other].family == family]
+    return dict(zip(names, row.split("|")[column].split(","), strict=True))[name].strip()
+
+
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow
 def test_a_bug_is_found_and_its_token_replays(name):
     case = CASES[name]
-    failures = explore(case.buggy, **case.options).failures
+    failures = explore(case.buggy, **{"runs": 70} | case.options).failures
     failure = {each.kind: each for each in failures}[case.kind]
     assert failure.confirmed
     with pytest.raises(type(failure.error)) as raised:
         replay(case.buggy, failure.token)
     assert f"Replayed as {case.kind}." in raised.value.__notes__[-1]
-    switches = len(tokens.decode(failure.token).trial.schedule)
-    assert switches >= 2 if case.family == DEEP else switches <= 1
-    page = (ROOT / "docs" / "stress.md").read_text(encoding="utf-8")
-    [row] = (line for line in page.splitlines() if line.startswith(f"| {case.family} |"))
-    family = [other for other in CASES if CASES[other].family == case.family]
-    runs = dict(zip(family, row.split("|")[2].split(","), strict=True))
-    assert int(runs[name]) == failure.run
+    trial = tokens.decode(failure.token).trial
+    choices = len(trial.schedule) + len(trial.answers)
+    assert choices >= 2 if case.family in (DEEP, "termination detection") else choices <= 1
+    assert int(published(name, column=2)) == failure.run
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -38,7 +43,17 @@ def test_a_bug_is_found_and_its_token_replays(name):
 def test_a_correct_twin_passes(name):
     report = explore(CASES[name].twin, **CASES[name].options)
     assert report.failures == []
-    assert report.runs >= 200
+    assert report.runs >= CASES[name].options.get("runs", 200)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
+def test_a_twin_is_proved_as_published_and_the_same_search_finds_its_bug(name):
+    case = CASES[name]
+    assert published(name, column=4) == str(case.proof())
+    if not case.shares_state:
+        failures = explore(case.buggy, exhaustive=True, **case.options).failures
+        assert case.kind in [each.kind for each in failures]
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda p: p.stem)

@@ -270,3 +270,18 @@ def test_a_timeout_by_signal_fails_the_stuck_test_and_the_rest_go_on(shell):
 def test_a_timeout_by_thread_ends_the_process_and_shows_the_stuck_line(shell):
     status, output = shell("pytest --timeout-method=thread", STUCK)
     assert status == 1 and "Timeout" in output and "in stuck" in output, output
+
+
+def test_the_mark_takes_an_exhaustive_search_and_warns_if_it_is_not_complete(shell):
+    tests = """
+@pytest.mark.stress(devices=4, exhaustive=True, sends="buffered", faults=2)
+def test_proved(pdev_device):
+    pdev_device.collect(first_to_arrive)
+
+@pytest.mark.stress(devices=4, exhaustive=True, runs=3)
+def test_cut_short(pdev_device):
+    pdev_device.collect(first_to_arrive)
+"""
+    status, output = shell("pytest -q -W error", tests)
+    assert (status, "1 failed, 1 passed" in output) == (1, True)
+    assert "the search on 4 devices is not complete: it ended at its limit on runs" in output

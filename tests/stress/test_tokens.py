@@ -16,13 +16,19 @@ from tests.stress.programs import CASES
 
 # Users keep tokens in their own tests, so these may be added to, and never changed.
 VERSION_1 = json.loads(Path(__file__).with_name("tokens_v1.json").read_text())
+VERSION_2 = json.loads(Path(__file__).with_name("tokens_v2.json").read_text())
 RACE, TOKEN = CASES["size_then_data"], VERSION_1["size_then_data"]
 
 
-@pytest.mark.parametrize("name", VERSION_1)
-def test_a_version_1_token_still_replays(name):
+@pytest.mark.parametrize(("name", "token"), [*VERSION_1.items(), *VERSION_2.items()])
+def test_a_released_token_still_replays(name, token):
     case = CASES[name.partition(",")[0]]
-    assert reproduce(case.buggy, VERSION_1[name]).kind == case.kind
+    assert reproduce(case.buggy, token).kind == case.kind
+
+
+def test_a_token_of_a_later_version_asks_for_an_upgrade():
+    with pytest.raises(pdev.InvalidArgumentError, match=r"version 3.*Upgrade"):
+        replay(RACE.buggy, TOKEN.replace("pd1", "pd3"))
 
 
 def long_race(device):

@@ -1,5 +1,7 @@
 """Writes that get past a read-only flag are found, even if every schedule gives one result."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -44,9 +46,9 @@ def to_a_variable(device, write):
 
 TARGETS = {
     to_a_result: "the result of all_reduce at test_writes.py:",
-    to_a_started_result: "the result of broadcast at test_writes.py:",
+    to_a_started_result: 'the result["w"] of broadcast at test_writes.py:',
     to_a_plain_argument: "args[1]",
-    to_a_component: 'kwargs["p"]',
+    to_a_component: 'kwargs["p"]["w"]',
     to_a_captured_tensor: "a replicated tensor",
     to_a_variable: "a variable's value",
 }
@@ -57,7 +59,7 @@ def check_that_it_is_found_and_that_a_copy_mends_it(target, write):
         target(device, write)
 
     [failure] = explore(program, devices=2, runs=3).failures
-    assert (failure.kind, failure.confirmed) == ("error", True)
+    assert (failure.kind, failure.confirmed) == ("shared_write", True)
     text = str(failure.error)
     assert text.startswith("a read-only float64[3] was changed during step 0 at test_writes.py:")
     assert f"in {target.__name__}. It belongs to {TARGETS[target]}" in text
@@ -70,6 +72,41 @@ def check_that_it_is_found_and_that_a_copy_mends_it(target, write):
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_write_is_found_and_a_copy_mends_it(target, write):
     check_that_it_is_found_and_that_a_copy_mends_it(target, write)
+
+
+@pytest.mark.parametrize("length", [3, 100_000], ids=["at once", "on a second look"])
+def test_the_device_and_its_calls_around_the_write_are_named(length):
+    def step(x):
+        pdev.barrier()
+        if pdev.rank() == 1:
+            add_at(x)
+        pdev.all_reduce(1)
+
+    [failure] = explore(lambda d: d.execute(step, np.ones(length)), devices=3, runs=2).failures
+    line = step.__code__.co_firstlineno
+    assert (
+        f"CPU:1 changed it between barrier at test_writes.py:{line + 1} in step and all_reduce at "
+        f"test_writes.py:{line + 4} in step."
+    ) in str(failure.error)
+
+
+@pytest.mark.parametrize("name", ["x", "out"])
+def test_a_change_to_a_lent_buffer_is_found_even_if_its_error_is_caught(name):
+    def step():
+        lent = {"x": np.ones(2), "out": np.zeros(2)}
+        summing = pdev.start(pdev.all_reduce, **lent)
+        pdev.barrier()
+        lent[name] += pdev.rank()
+        summing.wait()
+
+    def program(device):
+        with contextlib.suppress(pdev.FailedPreconditionError):
+            device.execute(step)
+
+    [failure] = explore(program, devices=2, runs=2).failures
+    assert failure.kind == "shared_write"
+    assert str(failure.error).startswith(f"{name} was changed before the wait for all_reduce")
+    assert "CPU:1 changed it between that line and test_writes.py:" in str(failure.error)
 
 
 def test_a_write_is_blamed_for_the_error_that_follows_it():
@@ -88,7 +125,7 @@ def test_a_write_that_changes_something_only_once_is_found():
     def program(device):
         device.execute(lambda x: np.maximum.at(x, [0], 1), shared)
 
-    assert not explore(program, devices=2, runs=3).ok
+    assert "CPU:0 changed it between its start" in str(explore(program, devices=2, runs=3))
 
 
 def test_an_array_is_checked_before_it_is_let_go(monkeypatch):
