@@ -164,7 +164,7 @@ class Checker:
         error.__cause__ = run.error
         return Failure("recovery", error)
 
-    def _difference(self, a: Run, b: Run, *, close: bool = False) -> tuple[str, str, str] | None:
+    def _difference(self, a: Run, b: Run, *, close: bool = False) -> comparing.Difference | None:
         if a.result is None or b.result is None:
             return None
         return comparing.difference(a.result, b.result, close=close)

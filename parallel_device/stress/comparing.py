@@ -15,12 +15,21 @@ from device_thread import checks
 from parallel_device.host.tensors.tensor import ParallelTensor
 from parallel_device.rules import foreign, trees
 from parallel_device.rules.assertions import differences
-from parallel_device.rules.leaves import UnfitLeafError, as_leaf, describe
+from parallel_device.rules.leaves import SIMPLE, UnfitLeafError, as_leaf, describe
 
-Snapshot: TypeAlias = dict[str, Any]
-"""A result taken apart, by path. Later changes to the result do not reach it."""
+Difference: TypeAlias = tuple[str, str, str]
+"""A place in two results, and what each has there."""
 
+_HERE = "<leaf>"
 _MAX_DEPTH = 8  # of objects inside objects
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A result taken apart. Later changes to the result do not reach it."""
+
+    structure: trees.Structure
+    leaves: list[Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,97 +40,89 @@ class _Components:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Outline:
-    """The containers of the tree `name`, and the name of each leaf's type by its path."""
+class _Opened:
+    """A leaf of the type `kind` for which its `content` stands. `spelling` gives that a name."""
 
-    name: str
-    structure: trees.Structure
-    kinds: dict[str, str]
-
-    def describe(self, where: str, part: trees.Structure) -> str:
-        """What it has at `where`, whose structure is `part`."""
-        if part is None or part.is_leaf():
-            return f"of type {self.kinds[where]}"
-        if part.type is type(None):
-            return "None"
-        assert part.type is not None
-        kind, entries = part.type.__name__.replace("_EnumDict", "dict"), part.entries()
-        if issubclass(part.type, Mapping) or kind == "dict":
-            return f"a {kind} with the keys {checks.shown(entries)}"
-        return f"a {kind} of length {len(entries)}"
+    kind: str
+    content: Snapshot
+    spelling: str = "{}"
 
 
-def snapshot(value: Any, name: str = "result", depth: int = 0) -> Snapshot:
+def snapshot(value: Any, depth: int = 0) -> Snapshot:
     """Take a result apart, down to arrays, scalars and objects that can compare themselves."""
     leaves, structure = trees.flatten(value)
-    places = dict(zip(trees.paths(name, structure), leaves, strict=True))
-    kinds = {where: type(leaf).__qualname__ for where, leaf in places.items()}
-    found: Snapshot = {
-        f"the outline of {name}" if depth else "its outline": _Outline(name, structure, kinds)
-    }
-    for where, leaf in places.items():
-        if type(leaf) is ParallelTensor:
-            found[where] = _Components(tuple(map(_plain, leaf._arrays())))
-        elif isinstance(leaf, np.ma.MaskedArray):
-            found |= snapshot(
-                {"mask": np.ma.getmaskarray(leaf), "data": leaf.filled()}, where, depth + 1
-            )
-        elif isinstance(leaf, np.ndarray) and leaf.dtype == object and depth < _MAX_DEPTH:
-            found |= snapshot(leaf.tolist(), where, depth + 1)
-        elif isinstance(leaf, np.ndarray):
-            found[where] = leaf.copy()
-        elif foreign.library_of(leaf):
-            with contextlib.suppress(UnfitLeafError):  # then there are no numbers to compare
-                found[where] = as_leaf(getattr(leaf, "data", leaf)).copy()  # without its gradient
-        elif _is_record(leaf) or not _has_equality(leaf):
-            # It has no `==`, or one that arrays would confuse, so its fields stand for it.
-            found[f"the type of {where}"] = type(leaf).__qualname__
-            if depth < _MAX_DEPTH and not callable(leaf):
-                found |= snapshot(_fields(leaf), f"vars({where})", depth + 1)
-        else:
-            found[where] = leaf
-            with contextlib.suppress(Exception):  # not everything can be copied
-                found[where] = copy.copy(leaf)
-    return found
+    return Snapshot(structure, [x if type(x) in SIMPLE else _kept(x, depth) for x in leaves])
 
 
-def difference(a: Snapshot, b: Snapshot, *, close: bool = False) -> tuple[str, str, str] | None:
-    """The first place where two results differ, and each one's value there.
+def _kept(leaf: Any, depth: int) -> Any:
+    kind, is_deep = type(leaf).__qualname__, depth >= _MAX_DEPTH
+    if type(leaf) is ParallelTensor:
+        return _plain(leaf)
+    if isinstance(leaf, np.ma.MaskedArray):
+        parts = {"mask": np.ma.getmaskarray(leaf), "data": leaf.filled()}
+        return _Opened(kind, snapshot(parts, depth))
+    if isinstance(leaf, np.ndarray):
+        if leaf.dtype != object or is_deep:
+            return leaf.copy()
+        return _Opened(f"{kind} of objects", snapshot(leaf.tolist(), depth + 1))
+    if foreign.library_of(leaf):
+        try:
+            return as_leaf(getattr(leaf, "data", leaf)).copy()  # without its gradient
+        except UnfitLeafError:  # there are no numbers to compare
+            return _Opened(kind, snapshot(None))
+    if _is_record(leaf) or not _has_equality(leaf):
+        # It has no `==`, or one that arrays would confuse, so its fields stand for it.
+        fields = None if is_deep or callable(leaf) else _fields(leaf)
+        return _Opened(kind, snapshot(fields, depth + 1), "vars({})")
+    with contextlib.suppress(Exception):  # not everything can be copied
+        return copy.copy(leaf)
+    return leaf
+
+
+def difference(
+    a: Snapshot, b: Snapshot, name: str = "result", *, close: bool = False
+) -> Difference | None:
+    """The first place where two results differ.
 
     `close` is for different numbers of devices: floats may differ by rounding, and a tensor
     stands for its one value if it is replicated, and else for its concatenation.
     """
-    for where in {**a, **b}:
-        if isinstance(a.get(where), _Outline) and where in b:
-            found = _outline_difference(a[where], b[where])
-        elif where in a and where in b:
-            found = _leaf_difference(where, a[where], b[where], close)
-        else:  # the leaves were taken apart in different ways
-            x, y = ("present", "absent") if where in a else ("absent", "present")
-            found = _kind_difference(a, b) or (where, x, y)
-        if found:
-            return found
+    if a.structure != b.structure:
+        where, (x, y) = trees.first_difference(name, [a.structure, b.structure])
+        return where, _describe_part(a, name, where, x), _describe_part(b, name, where, y)
+    for index, (x, y) in enumerate(zip(a.leaves, b.leaves, strict=True)):
+        if type(x) is type(y) and type(x) in SIMPLE and x == y:
+            continue
+        # Spelling a place takes time, so that is left until one is known to differ.
+        if found := _leaf_difference(_HERE, x, y, close):
+            where = trees.path(name, a.structure, index)
+            return found[0].replace(_HERE, where, 1), found[1], found[2]
     return None
 
 
-def _outline_difference(a: _Outline, b: _Outline) -> tuple[str, str, str] | None:
-    if a.structure == b.structure:
-        return None
-    where, (x, y) = trees.first_difference(a.name, [a.structure, b.structure])
-    return where, a.describe(where, x), b.describe(where, y)
+def _describe_part(whole: Snapshot, name: str, where: str, part: trees.Structure) -> str:
+    """What a result has at `where`, whose structure is `part`."""
+    if part is None or part.type is None:
+        return _of_type(whole.leaves[trees.paths(name, whole.structure).index(where)])
+    if part.type is type(None):
+        return "None"
+    kind = part.type.__name__.replace("_EnumDict", "dict")
+    if issubclass(part.type, Mapping) or kind == "dict":
+        return f"a {kind} with the keys {checks.shown(part.entries())}"
+    return f"a {kind} of length {part.num_children}"
 
 
-def _kind_difference(a: Snapshot, b: Snapshot) -> tuple[str, str, str] | None:
-    for key, outline in a.items():
-        if isinstance(outline, _Outline) and key in b:
-            for where, kind in outline.kinds.items():
-                if (other := b[key].kinds.get(where, kind)) != kind:
-                    return where, f"of type {kind}", f"of type {other}"
-    return None
+def _of_type(leaf: Any) -> str:
+    kind = ParallelTensor if isinstance(leaf, _Components) else type(leaf)
+    return f"of type {leaf.kind if isinstance(leaf, _Opened) else kind.__qualname__}"
 
 
-def _leaf_difference(where: str, a: Any, b: Any, close: bool) -> tuple[str, str, str] | None:
-    if isinstance(a, _Components) and isinstance(b, _Components):
+def _leaf_difference(where: str, a: Any, b: Any, close: bool) -> Difference | None:
+    if isinstance(a, _Components | _Opened) or isinstance(b, _Components | _Opened):
+        if _of_type(a) != _of_type(b) or type(a) is not type(b):
+            return where, _of_type(a), _of_type(b)
+        if isinstance(a, _Opened):
+            return difference(a.content, b.content, a.spelling.format(where), close=close)
         if close:
             return _tensor_difference(where, a.parts[0], b.parts)
         pairs = enumerate(zip(a.parts, b.parts, strict=False))
@@ -151,9 +152,7 @@ def _are_alike(a: Any, b: Any) -> bool:
     return alike
 
 
-def _tensor_difference(
-    where: str, whole: Any, parts: tuple[Any, ...]
-) -> tuple[str, str, str] | None:
+def _tensor_difference(where: str, whole: Any, parts: tuple[Any, ...]) -> Difference | None:
     """How the components on several devices differ from the one component on one."""
     for axis in range(whole.ndim):
         others = {part.shape[:axis] + part.shape[axis + 1 :] for part in parts}

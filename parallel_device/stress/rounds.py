@@ -136,8 +136,9 @@ class ExhaustiveRound(Round):
         text = f"after {counted(self._runs, 'run')}"
         if self._search is not None:
             kind = "buffered" if self._kinds[0] else "unbuffered"
+            share = min(self._search.share_done(), 0.99)
             text += (
-                f", roughly {min(self._search.share_done(), 0.99):.0%} of the way through with {kind} sends, "
+                f", roughly {share:.0%} of the way through with {kind} sends, "
                 f"and with at least {self._search.ways_left():,} to go"
             )
         return text
