@@ -80,12 +80,14 @@ static bool spin_for_gil(void) {
     return true;
 }
 
+static void note_gil_free(void) { gil_turn = (gil_turn | 1) + 1; }
+
 /* Pass the gate and shut it again. Return false after `timeout`, which is -1 for no limit. */
 static bool pass(Gate *gate, long long timeout) {
     bool passed = gate->is_open && PyThread_acquire_lock(gate->lock, NOWAIT_LOCK);
     if (!passed && timeout != 0) {
         Py_BEGIN_ALLOW_THREADS
-        gil_turn = (gil_turn | 1) + 1;
+        note_gil_free();
         gate_misses = is_worth_a_try(gate_misses) && spin_until_open(gate) ? 0 : gate_misses + 1;
         /* A signal ends a wait that has a limit, so that its caller can run the handler. */
         passed = PyThread_acquire_lock_timed(gate->lock, timeout, timeout > 0) == PY_LOCK_ACQUIRED;
@@ -115,6 +117,11 @@ static PyObject *gate_try_for(Gate *gate, PyObject *argument) {
     return PyBool_FromLong(pass(gate, seconds > 0 ? Py_MIN(ceil(seconds * 1e6), longest) : 0));
 }
 
+static PyObject *gate_step_aside(PyObject *Py_UNUSED(none), PyObject *Py_UNUSED(nothing)) {
+    note_gil_free();
+    Py_RETURN_NONE;
+}
+
 static PyObject *gate_new(PyTypeObject *type, PyObject *Py_UNUSED(a), PyObject *Py_UNUSED(k)) {
     Gate *gate = (Gate *)type->tp_alloc(type, 0);
     if (gate == NULL) return NULL;
@@ -136,6 +143,7 @@ static PyMethodDef gate_methods[] = {
     {"open", (PyCFunction)gate_open, METH_NOARGS, NULL},
     {"park", (PyCFunction)gate_park, METH_NOARGS, NULL},
     {"try_for", (PyCFunction)gate_try_for, METH_O, NULL},
+    {"step_aside", gate_step_aside, METH_NOARGS | METH_STATIC, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -43,6 +43,10 @@ class PythonGate:
         """As `park`, but return False after `seconds`, or perhaps sooner after a signal."""
         return self._lock.acquire(True, min(max(0.0, seconds), threading.TIMEOUT_MAX))
 
+    @staticmethod
+    def step_aside() -> None:
+        """The caller is about to block at no gate, so waiters need not spin for it to reach one."""
+
 
 def _chosen() -> type[PythonGate]:
     """The native gate if it was compiled, unless the environment says which to use."""

@@ -135,6 +135,7 @@ class DeviceThread:
             self._closed = True
             self._jobs.put(None)
         if threading.current_thread() is not self._thread:
+            Gate.step_aside()
             self._thread.join(None if seconds > threading.TIMEOUT_MAX else seconds)
 
     def __enter__(self) -> Self:

@@ -63,12 +63,12 @@ class StressClock(VirtualTime):
             self._pass_time(self._seats[call.rank], 0)
 
     def on_complete(self, operations: Sequence[Operation[Any]]) -> None:
-        calls = [each.call for each in operations if each.call.rule and not each.error]
-        if calls and calls[0].label is None:
-            lines = frozenset(call.site for call in calls)
-            if len({site and (site[0].co_filename, site[1]) for site in lines}) > 1:
-                self._seen.crossed[calls[0].name, lines] = None
-        self._seen.writes.watch_results(operations)
+        first = operations[0].call
+        if first.rule and not operations[0].error:  # they are the members of one collective
+            sites = [each.call.site for each in operations]
+            if first.label is None and len({s and (s[0].co_filename, s[1]) for s in sites}) > 1:
+                self._seen.crossed[first.name, frozenset(sites)] = None
+            self._seen.writes.watch_results(operations)
         super().on_complete(operations)
 
     def on_return(self, rank: int, error: BaseException | None) -> None:
@@ -85,7 +85,7 @@ class StressClock(VirtualTime):
         seen, step = self._seen, self._step
         seen.writes.look(rank, (name, site))
         seen.controller.reach(rank, (name, site), unwinding=step.stopped)
-        if seen.hang is None and seen.controller.shape.points > seen.max_switches:
+        if seen.hang is None and seen.controller.points > seen.max_switches:
             seen.hang = f"passed max_switches={seen.max_switches:,}"
         if seen.hang is not None and not step.stopped:
             step.stop(DeadlineExceededError(f"the run {seen.hang}"))

@@ -3,14 +3,14 @@
 import bisect
 import math
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from parallel_device.runtime.failures.stacks import Site, show
 from parallel_device.simulation.scheduler import Scheduler
 from parallel_device.stress.delivery.questions import Overtaking, Question
-from parallel_device.stress.strategies import Choice, Situation, Strategy
+from parallel_device.stress.strategies import Choice, Scripted, Situation, Strategy
 from parallel_device.stress.trial import HOST, Asked, Moment
 
 _PATIENCE = 1000  # choices for which a device may be passed over, so that polling loops end
@@ -49,7 +49,7 @@ class Controller(Scheduler):
 
     def __init__(self, strategy: Strategy, expected: Shape | None = None) -> None:
         self.switches: list[Switch] = []
-        self.untried: list[tuple[Moment, int]] = []  # the first that could follow the last switch
+        self.untried: list[tuple[Moment, int]] = []  # the first that could follow a script
         self.answers: list[tuple[Asked, int]] = []
         self.overtakings: list[tuple[int, Overtaking]] = []  # each with its step
         self.has_waited = False  # a loop of polls was taken to be a wait
@@ -57,17 +57,23 @@ class Controller(Scheduler):
         self.calls = 0  # a checksum of the communication, which holds only within this process
         self.choices = 0
         self.steps = 0
-        self.shape = Shape(0, 0)
+        self.points = self._checksum = 0  # of its shape
         self.fits = expected == self.shape  # whether the run began with the expected shape
         self._expected = expected
         self._strategy = strategy
+        self._is_scripted = isinstance(strategy, Scripted)
         self._ready: list[int] = []  # in order
         self._since: dict[int, int] = {}  # when each became ready, oldest first
         self._current = HOST
         self._is_polling = False  # the current device, so the one that has waited longest is next
-        self._points: Counter[int] = Counter()
+        self._points: defaultdict[int, int] = defaultdict(int)
         self._repeats: dict[int, int] = {}
         self._places: dict[int, Place] = {}
+
+    @property
+    def shape(self) -> Shape:
+        """Of the run so far."""
+        return Shape(self.points, self._checksum)
 
     def begin_step(self) -> None:
         """The host starts a step."""
@@ -83,9 +89,10 @@ class Controller(Scheduler):
         self._repeats[rank] = 0
         self._places[rank] = place
         if not unwinding:  # a program that has been mended does not unwind
-            checksum = zlib.crc32(f"{rank}{place[0]};".encode(), self.shape.checksum)
-            self.shape = Shape(self.shape.points + 1, checksum)
-            self.fits = self.fits or self.shape == self._expected
+            self._checksum = zlib.crc32(f"{rank}{place[0]};".encode(), self._checksum)
+            self.points += 1
+            if self._expected == (self.points, self._checksum):
+                self.fits = True
 
     def add(self, rank: int, time: float) -> None:
         if rank not in self._since:
@@ -133,6 +140,6 @@ class Controller(Scheduler):
             switch = Switch(moment, chosen, plain, self.steps - 1, place, plain == moment.rank)
             self.switches.append(switch)
             self.untried.clear()
-        elif room := _MAX_UNTRIED - len(self.untried):
+        elif self._is_scripted and (room := _MAX_UNTRIED - len(self.untried)):
             self.untried += ((moment, rank) for rank in ready[:room] if rank != plain)
         return chosen

@@ -92,10 +92,12 @@ class WriteWatch:
                 self._watch(replica, "a replicated tensor")
 
     def watch_results(self, operations: Sequence[Operation[Any]]) -> None:
-        """Watch what collectives give. A message's receiver has its copy to itself."""
-        for each in {id(each.result): each for each in reversed(operations)}.values():
-            if each.call.rule and type(each.result) not in SIMPLE:
+        """Watch what a collective gives. A message's receiver has its copy to itself."""
+        previous = None
+        for each in operations:
+            if each.result is not previous and type(each.result) not in SIMPLE:
                 self._watch(each.result, each.call)
+            previous = each.result
 
     def note_loan(self, broken: str | None) -> None:
         """Count a change to what a started collective has borrowed, if there was one."""
@@ -154,6 +156,8 @@ class WriteWatch:
 
 
 def _read_only_arrays(tree: Any) -> list[Array]:
+    if type(tree) is np.ndarray:
+        return [] if tree.flags.writeable or tree.dtype.hasobject else [tree]
     leaves = []
     with contextlib.suppress(RecursionError):  # it contains itself, so it is no tree
         leaves = optree.tree_leaves(tree, trees.is_list_of_scalars, namespace=NAMESPACE)
