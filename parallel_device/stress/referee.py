@@ -271,8 +271,9 @@ class LateReferee(Observer):
             knowledge.started.pop(call, None)
         else:
             arrival = question.heads[answer]
-            arrival.is_known = receive.takes and not call.started
             message = self._mail.take(held, arrival)
+            if not call.started:
+                arrival.become_known()
             self._match, self.receiver = Event(arrival, held.posted, answers=bit), call.rank
             self._matcher.mailboxes.give(receive, message)
             self._match = self.receiver = None

@@ -72,7 +72,7 @@ class Drawn(Strategy):
         self._offers: Counter[CallRecord] = Counter()
 
     def answer(self, questions: Iterable[Question], now: Situation) -> Choice | None:
-        offers = ([(each, o) for o in islice(each.options(), _OPTIONS)] for each in questions)
+        offers = ([(each, o) for o in each.options(_OPTIONS)] for each in questions)
         choices = [choice for offer in islice(filter(None, offers), _QUESTIONS) for choice in offer]
         return max(choices, key=self._priority, default=None)
 

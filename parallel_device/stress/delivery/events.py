@@ -6,43 +6,46 @@ from collections.abc import Iterable, Set
 class Event:
     """Something that happens after its `causes`.
 
-    `answers` has a bit for each watched answer without which it could not have come about.
+    Only an open event can gain causes, and only open ones are ever looked for. `answers` has a bit
+    for each watched answer without which it could not have come about.
     """
 
-    __slots__ = ("answers", "causes")
+    __slots__ = ("answers", "causes", "is_open")
 
-    def __init__(self, *causes: "Event", answers: int = 0) -> None:
+    def __init__(self, *causes: "Event", answers: int = 0, is_open: bool = False) -> None:
         self.causes = list(causes)
+        self.is_open = is_open
         for cause in causes:
             answers |= cause.answers
         self.answers: int = answers
 
-    @property
-    def is_open(self) -> bool:
-        """Whether a later answer may ask that it be put off."""
-        return False
+    def leads(self) -> Iterable["Event"]:
+        """Where to go on looking for open events in its past.
 
-    def all_causes(self) -> Iterable["Event"]:
-        """Its causes, and those that it has for the time being."""
-        return self.causes
+        It keeps the nearest of them in place of its causes, which spares later searches the walk.
+        """
+        nearest: dict[Event, None] = {}
+        seen, pending = {self}, self.causes
+        while pending:
+            event = pending.pop()
+            if event not in seen:
+                seen.add(event)
+                if event.is_open:
+                    nearest[event] = None
+                else:
+                    pending += event.causes
+        self.causes = list(nearest)
+        return nearest
 
 
 def any_precedes(earlier: Set[Event], events: Iterable[Event], skip: Event | None = None) -> bool:
     """Whether any of the open events `earlier` leads to one of `events`, not by way of `skip`."""
-    if not earlier:
-        return False
-    seen: set[Event] = set()
-    pending, is_settled = list(events), True
+    seen, pending = {skip}, list(events) if earlier else []
     while pending:
         event = pending.pop()
-        is_settled = is_settled and not event.is_open
-        if event is skip or event in seen:
-            continue
-        if event in earlier:
-            return True
-        seen.add(event)
-        pending += event.all_causes()
-    if is_settled:  # no search will ever find anything there, so spare them the walk
-        for event in seen:
-            event.causes.clear()
+        if event not in seen:
+            if event in earlier:
+                return True
+            seen.add(event)
+            pending += event.leads()
     return False

@@ -67,7 +67,7 @@ class Knowledge:
             del self.started[call]
             self.end(call, started.ended)
             if started.held and started.held.arrival:
-                started.held.arrival.is_known = True
+                started.held.arrival.become_known()
 
     def miss(self, rank: int, sought: Hashable) -> None:
         """A device has polled in vain."""

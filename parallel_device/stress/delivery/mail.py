@@ -10,7 +10,7 @@ import bisect
 import itertools
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Set
 from operator import attrgetter
 
 from parallel_device.rules.mesh import Group
@@ -42,9 +42,13 @@ class Held:
         self.posted = posted
         self.pattern = pattern
         self.number = number
-        self.barrier = Event(*pattern.barriers[-1:])
+        self.barrier = Event(*pattern.barriers[-1:], is_open=True)  # until it has its answer
         self.arrival: Arrival | None = None  # once it has its message
         self.bit = 0  # of its answer, if that is watched
+
+    def put_after(self, event: Event) -> None:
+        """At `event`, it had no message yet."""
+        (self.arrival or self.barrier).causes.append(event)
 
 
 class Channel:
@@ -53,35 +57,41 @@ class Channel:
     def __init__(self) -> None:
         self.last: Arrival | None = None
         self.reached = -1  # the number of the last one that a receive or a probe has had
+        self.known = -1  # and of the last of those that the device has learnt of
 
 
 class Arrival(Event):
-    """A message reaches its receiver."""
+    """A message reaches its receiver. It is open until that knows that a receive has taken it."""
 
-    __slots__ = ("_mail", "call", "channel", "is_known", "message", "number", "source")
+    __slots__ = ("_mail", "call", "channel", "message", "number", "source")
 
     def __init__(self, mail: "Mail", message: Message, sent: Event, channel: Channel) -> None:
-        super().__init__(sent)
+        super().__init__(sent, is_open=True)
         self.causes += [channel.last] if channel.last else []
         self._mail = mail
         self.message: Message | None = message  # until it is taken
         self.call, self.source, self.number = message.call, message.source, message.number
         self.channel = channel
-        self.is_known = False  # its device knows that a receive has taken it
-
-    @property
-    def is_open(self) -> bool:
-        return not self.is_known
 
     @property
     def is_reached(self) -> bool:
         """Whether it can be the cause of anything but its sender's next arrival."""
         return self.number <= self.channel.reached
 
-    def all_causes(self) -> Iterable[Event]:
-        if self.message is None:
-            return self.causes
-        return [*self.causes, *self._mail.barriers(self.message)]
+    def leads(self) -> Iterable[Event]:
+        barriers = self._mail.barriers(self.message) if self.message else ()
+        return [*super().leads(), *barriers]
+
+    def become_known(self) -> None:
+        """Its receiver learns of it, through a receive or a probe."""
+        self.channel.known = max(self.channel.known, self.number)
+        self.is_open = self.message is not None
+
+
+def may_come_later(arrivals: Set[Arrival], now: Event) -> bool:
+    """Whether all of a device's `arrivals` can be after the latest event on that device."""
+    is_any_known = any(each.number <= each.channel.known for each in arrivals)
+    return not is_any_known and not any_precedes(arrivals, [now])
 
 
 class Mail:
@@ -164,6 +174,7 @@ class Mail:
     def end(self, held: Held, event: Event) -> None:
         """Settle that a receive is open until `event`."""
         held.barrier.causes.append(event)
+        held.barrier.is_open = False
         del held.pattern.open[held]
 
     def close(self) -> None:

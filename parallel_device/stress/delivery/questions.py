@@ -1,5 +1,6 @@
 """The calls whose outcome depends on when things arrive, and the answers that each can have."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.operation import Operation
 from parallel_device.stress.delivery.events import Event, any_precedes
 from parallel_device.stress.delivery.knowledge import MAX_MISSES, Knowledge, Streak
-from parallel_device.stress.delivery.mail import Arrival, Held, Mail
+from parallel_device.stress.delivery.mail import Arrival, Held, Mail, may_come_later
 from parallel_device.stress.trial import MISS, Asked
 
 
@@ -57,21 +58,21 @@ class Question(ABC):
         """After the run: whether it could have had a new answer, had it been put off."""
         return self._has_refused or bool(self._bit & self._knowledge.rivalled)
 
-    def options(self) -> Iterator[int]:
-        """The answers that it can have now, the plain one first.
+    def options(self, most: float = math.inf) -> Iterator[int]:
+        """The answers that it can have now, the plain one first. It looks at about `most` hits.
 
         A repeated poll misses first. That shows in one run whether its loop ends by itself.
         """
         self._has_refused = False
         if not self.is_repeat:
-            yield from self._hits()
+            yield from self._hits(most)
         if self._sought is not None and not self.is_waiting:
             if self.may_miss():
                 yield MISS
             else:
                 self._has_refused = True
         if self.is_repeat:
-            yield from self._hits()
+            yield from self._hits(most)
 
     def settle(self, answer: int, bit: int) -> None:
         """Take an answer. `bit` marks all that follows from it, if it is watched."""
@@ -94,8 +95,19 @@ class Question(ABC):
         """What an answer passes over, if anything."""
 
     @abstractmethod
-    def _hits(self) -> Iterator[int]:
-        """The options other than `MISS`."""
+    def _candidates(self) -> Iterator[tuple[int, bool]]:
+        """The hits that are at hand, and whether each is allowed."""
+
+    def _hits(self, most: float) -> Iterator[int]:
+        has_any = False
+        for count, (answer, is_allowed) in enumerate(self._candidates(), 1):
+            if is_allowed:
+                has_any = True
+                yield answer
+            else:
+                self._has_refused = True
+            if has_any and count >= most:
+                return
 
 
 class Matching(Question):
@@ -111,9 +123,9 @@ class Matching(Question):
         """Whether its device is trying to."""
         return self._sought is not None
 
-    def options(self) -> Iterator[int]:
+    def options(self, most: float = math.inf) -> Iterator[int]:
         self.heads = {head.source: head for head in self._mail.heads(self.held)}
-        return super().options()
+        return super().options(most)
 
     def settle(self, answer: int, bit: int) -> None:
         super().settle(answer, bit)
@@ -125,7 +137,7 @@ class Matching(Question):
                 pattern.offered[source] = pattern.offered.get(source, 0) | bit
 
     def may_miss(self) -> bool:
-        return not any_precedes(self._awaited(), [self._knowledge.latest[self.call.rank]])
+        return may_come_later(self._awaited(), self._knowledge.latest[self.call.rank])
 
     def subject(self, answer: int) -> CallRecord:
         return self.heads[answer].call
@@ -137,13 +149,10 @@ class Matching(Question):
         winner = None if answer == MISS else self.subject(answer)
         return Overtaking(self.call, winner, self.subject(first))
 
-    def _hits(self) -> Iterator[int]:
+    def _candidates(self) -> Iterator[tuple[int, bool]]:
         awaited = self._awaited()
         for source, head in self.heads.items():
-            if self._mail.may_take(self.held, head, awaited):
-                yield source
-            else:
-                self._has_refused = True
+            yield source, self._mail.may_take(self.held, head, awaited)
 
     def _awaited(self) -> set[Arrival]:
         return {head for head in self.heads.values() if head.is_reached}
@@ -183,13 +192,13 @@ class Poll(Question):
             knowledge.notice(operations[answer].call)
         now = knowledge.learn(self.call.rank, bit=bit)
         for held in filter(None, map(self._held, passed)):
-            held.barrier.causes.append(now)
+            held.put_after(now)
         self._operations = ()  # they hold results
 
     def may_miss(self) -> bool:
         held = self._held(self._operations[0])
         now = self._knowledge.latest[self.call.rank]
-        return held is None or not any_precedes(self._mail.awaited(held), [now])
+        return held is None or may_come_later(self._mail.awaited(held), now)
 
     def subject(self, answer: int) -> CallRecord:
         operation = self._operations[answer]
@@ -207,17 +216,14 @@ class Poll(Question):
                 return Overtaking(self.call, winner, heads[0].call)
         return None
 
-    def _hits(self) -> Iterator[int]:
+    def _candidates(self) -> Iterator[tuple[int, bool]]:
         knowledge = self._knowledge
         awaited: set[Event] = set()  # by those that come earlier in the list
         for index, operation in enumerate(self._operations):
             started = knowledge.started.get(operation.call)
             if self._would_end(operation):
                 ended = [started.ended] if started and started.ended else []
-                if any_precedes(awaited, [knowledge.latest[self.call.rank], *ended]):
-                    self._has_refused = True
-                else:
-                    yield index
+                yield index, not any_precedes(awaited, [knowledge.latest[self.call.rank], *ended])
             if started is None:
                 return
             if started.held is not None:
