@@ -102,8 +102,11 @@ class Operation(Generic[T]):
     def done(self) -> bool:
         """Whether `wait` would end at once. If not, other devices get to run."""
         with self._call("done") as call:
-            self._checkpoint(call)
             step, posted = call.member.step, self._posted
+            if posted.done:
+                self._checkpoint(call)
+            else:  # even if it has an error, which a simulation delivers only in another turn
+                call.checkpoint()
             if step.referee.is_done(call, posted) if step.referee else step.would_end(posted):
                 return True
             step.clock.give_way(call.rank, posted.call)

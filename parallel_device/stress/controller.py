@@ -53,7 +53,7 @@ class Controller(Scheduler):
         self.answers: list[tuple[Asked, int]] = []
         self.overtakings: list[tuple[int, Overtaking]] = []  # each with its step
         self.has_waited = False  # a loop of polls was taken to be a wait
-        self.is_cut_short = False  # a loop has kept some answers from being offered
+        self.has_hidden_answers = False  # a loop has kept some answers from being offered
         self.calls = 0  # a checksum of the communication, which holds only within this process
         self.choices = 0
         self.steps = 0

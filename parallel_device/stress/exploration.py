@@ -13,7 +13,7 @@ from parallel_device.stress.checking import Checker
 from parallel_device.stress.delivery.knowledge import MAX_MISSES
 from parallel_device.stress.replaying import command_for, name_checksum, with_token
 from parallel_device.stress.report import Failure, Report, counted, signature
-from parallel_device.stress.rounds import ExhaustiveRound, Round
+from parallel_device.stress.rounds import NO_REPEAT, ExhaustiveRound, Round
 from parallel_device.stress.running import Program, Run, Runner
 from parallel_device.stress.settings import Sends, Settings
 from parallel_device.stress.shrinking import Shrinker
@@ -24,7 +24,11 @@ MAX_FAILURES = 10
 
 DeviceChoices = int | Mapping[str, int] | Iterable[int | Mapping[str, int]]
 
-_ASSUMPTIONS = "for these inputs and device counts", "for devices that share no Python state"
+_ASSUMPTIONS = (
+    "for these inputs and device counts",
+    "for devices that share no Python state",
+    "for the device that the program is given, and no other that it opens",
+)
 _POLLING = f"if a loop that has polled in vain {MAX_MISSES} times in a row does nothing but wait"
 
 
@@ -69,17 +73,17 @@ def explore(
     (True, True, 12)
     """
     settings = Settings.checked(
-        devices,
-        runs,
-        seed,
-        faults,
-        preempt,
-        same_across_devices,
-        duration,
-        max_switches,
-        max_seconds,
-        exhaustive,
-        sends,
+        devices=devices,
+        runs=runs,
+        seed=seed,
+        exhaustive=exhaustive,
+        sends=sends,
+        faults=faults,
+        preempt=preempt,
+        same_across_devices=same_across_devices,
+        duration=duration,
+        max_switches=max_switches,
+        max_seconds=max_seconds,
     )
     exploration = Exploration(program, settings)
     with progress_bar("stress", settings.total_runs, shown=progress) as advance:
@@ -118,7 +122,9 @@ class Exploration:
         """What has been found."""
         rounds = list(self._exhausted)
         complete = len(rounds) == len(self._settings.layouts)
-        assumptions = [*_ASSUMPTIONS, *[_POLLING] * any(each.has_waited for each in rounds)]
+        assumptions = list(_ASSUMPTIONS)
+        if any(each.has_waited for each in rounds):
+            assumptions.append(_POLLING)
         return Report(
             list(self._failures.values()),
             list(self._warnings),
@@ -146,8 +152,9 @@ class Exploration:
         self, checker: Checker, plain: Trial, deadline: float, advance: Callable[[int], None]
     ) -> None:
         kind = ExhaustiveRound if self._settings.exhaustive else Round
-        runs, before, is_late = kind(checker, self._settings, plain, self._share), self._runs, False
-        for run, failure, counts in runs:
+        round_ = kind(checker, self._settings, plain, self._share)
+        before, is_late = self._runs, False
+        for run, failure, counts in round_:
             number = self._runs - before + 1
             self._runs += counts
             advance(counts and not run.trial.injections)
@@ -155,12 +162,12 @@ class Exploration:
                 self._warnings[telling.crossing(*crossing)] = None
             if failure is not None and signature(failure) not in self._failures:
                 self._confirm_and_shrink(checker, run, failure, number)
-            runs.needs_buffers = "buffering" in self._failures
+            round_.needs_buffers = "buffering" in self._failures
             is_late = time.monotonic() > deadline
             if is_late or self._early_end():
                 break
-        if isinstance(runs, ExhaustiveRound):
-            self._conclude(runs, plain, is_late)
+        if isinstance(round_, ExhaustiveRound):
+            self._conclude(round_, plain, is_late)
         elif is_late and not self._early_end():
             self._warnings["the duration ran out before all runs were made"] = None
 
@@ -170,18 +177,18 @@ class Exploration:
             return "a hang"
         return f"{MAX_FAILURES} failures" if len(self._failures) >= MAX_FAILURES else None
 
-    def _conclude(self, runs: ExhaustiveRound, plain: Trial, is_late: bool) -> None:
+    def _conclude(self, round_: ExhaustiveRound, plain: Trial, is_late: bool) -> None:
         """Count an exhaustive round as complete, or say why it is not."""
-        if not runs.is_over:
+        if not round_.is_over:
             limit = "duration" if is_late else "runs"
             cause = self._early_end() or f"its limit on {limit}"
-            why = f"it ended at {cause}, {runs.progress()}"
-        elif runs.gap:
-            why = runs.gap
+            why = f"it ended at {cause}, {round_.progress()}"
+        elif round_.gap:
+            why = round_.gap
         elif not all(failure.confirmed for failure in self._failures.values()):
-            why = "the program does not repeat itself"
+            why = NO_REPEAT
         else:
-            self._exhausted.append(runs)
+            self._exhausted.append(round_)
             return
         job, jobs = self._share
         whose = f"the share of job {job + 1} in " * (jobs > 1)
@@ -199,7 +206,6 @@ class Exploration:
             self._failures[key] = with_token(failure, run, token, self._command, number)
 
         keep(run, failure)
-        was_drawn = isinstance(run.trial.schedule, Seeded)
         shrinker = Shrinker(checker, run, failure)
         if not shrinker.confirm():
             self._failures[key] = replace(self._failures[key], confirmed=False)
@@ -208,7 +214,7 @@ class Exploration:
             lambda plain: Round(checker, self._settings, plain, (0, 1)).trials(), self._explored
         )
         choices = len(shrinker.run.seen.controller.switches) + len(shrinker.run.trial.answers)
-        if choices <= tokens.MAX_SWITCHES or not was_drawn:
+        if choices <= max(tokens.MAX_SWITCHES, len(run.trial.answers)):
             keep(shrinker.run, shrinker.failure)
 
     def _token(self, run: Run, kind: Kind) -> str:

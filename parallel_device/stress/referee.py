@@ -25,7 +25,7 @@ from parallel_device.stress.trial import MISS, Asked
 
 __tracebackhide__ = True  # pytest shows the user's call instead
 
-_PATIENCE = 1000  # switching points for which devices that keep running can hold anything up
+_MAX_HOLD = 1000  # switching points for which devices that keep running can hold anything up
 
 
 class _Receive(Receive):
@@ -54,6 +54,7 @@ class LateReferee(Observer):
         self._step = step
         self._controller = controller
         self._pause, self._resume = pause, resume
+        self._has_buffers = transport.buffer_messages > 0
         self._matcher = LocalMatcher(step, transport)
         self._mail = Mail(self._matcher.mailboxes)
         self._knowledge = Knowledge(len(step.members))
@@ -88,10 +89,10 @@ class LateReferee(Observer):
         self._points += 1
         if self._step.stopped or not (self._clear or self._racy):
             self._answered_at = self._points
-        elif self._points - self._answered_at > _PATIENCE:
+        elif self._points - self._answered_at > _MAX_HOLD:
             self._ask(at_rest=False)
-        if self._failed_at is not None and self._points - self._failed_at > _PATIENCE:
-            self._controller.is_cut_short |= self._let_end()
+        if self._failed_at is not None and self._points - self._failed_at > _MAX_HOLD:
+            self._controller.has_hidden_answers |= self._let_end()
 
     # As a matcher
 
@@ -105,7 +106,10 @@ class LateReferee(Observer):
         knowledge, source = self._knowledge, message.source
         knowledge.get_on(source)
         send, sent = self._matcher.send(message), knowledge.latest[source]
-        self._mail.add_message(message, sent)
+        arrival = self._mail.add_message(message, sent)
+        if message.to == source:  # it crosses no network
+            arrival.become_known()
+            knowledge.learn(source, arrival)
         for pattern in self._mail.patterns(message):
             knowledge.note_rival(pattern.watched & ~pattern.offered.get(source, 0), sent)
         self._review(self._mail.receives(message))
@@ -132,7 +136,7 @@ class LateReferee(Observer):
     def close(self) -> None:
         """The step is over. Let go of all that never matched."""
         self._controller.has_waited |= self._knowledge.has_waited
-        self._controller.is_cut_short |= self._knowledge.has_given_up
+        self._controller.has_hidden_answers |= self._knowledge.has_given_up
         self._matcher.close()
         self._mail.close()
         for holder in self._unanswered, self._clear, self._racy, self._knowledge.started:
@@ -171,7 +175,9 @@ class LateReferee(Observer):
             knowledge.started.pop(calls[0], None)
             return
         for call in calls:
-            knowledge.end(call, event)
+            # A send that has waited for room in its buffer could have had it from another match.
+            needed_room = call.name == "send" and self._has_buffers
+            knowledge.end(call, event.whatever_the_answers() if needed_room else event)
 
     def on_call_end(self, call: CallRecord, error: BaseException | None) -> None:
         knowledge = self._knowledge

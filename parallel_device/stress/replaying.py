@@ -1,21 +1,19 @@
 """`replay`, and all that it takes to repeat a failure."""
 
-import inspect
 import math
 import os
 import shlex
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from device_thread import checks
 from device_thread.errors import FailedPreconditionError
-from parallel_device.runtime.failures import outcomes as notes
+from parallel_device.runtime.failures import outcomes
 from parallel_device.stress import telling, tokens
 from parallel_device.stress.checking import Checker
 from parallel_device.stress.report import Failure
-from parallel_device.stress.running import Program, Run, Runner
+from parallel_device.stress.running import Program, Run, Runner, function_of
 
 
 def replay(program: Program, token: str) -> None:
@@ -27,7 +25,7 @@ def replay(program: Program, token: str) -> None:
     __tracebackhide__ = True
     failure = reproduce(program, token)
     if failure is not None:
-        notes.add_note(failure.error, f"Replayed as {failure.kind}. {failure.recipe}")
+        outcomes.add_note(failure.error, f"Replayed as {failure.kind}. {failure.recipe}")
         raise failure.error
 
 
@@ -75,13 +73,9 @@ def with_token(
     )
 
 
-def _function(program: Program) -> Any:
-    return inspect.unwrap(getattr(program, "func", program))
-
-
 def name_checksum(program: Program) -> int:
     """What a token keeps of its program's name."""
-    function = _function(program)
+    function = function_of(program)
     return zlib.crc32(getattr(function, "__name__", type(function).__name__).encode()) & 0x3FFF
 
 

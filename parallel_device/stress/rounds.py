@@ -18,11 +18,7 @@ from parallel_device.stress.trial import Seeded, Trial
 Judged: TypeAlias = tuple[Run, Failure | None, bool]
 """A run, what is wrong with it, and whether it counts: other jobs may make the same one."""
 
-_NO_REPEAT = (
-    "the program does not repeat itself: it made other calls in two runs of one schedule, so no "
-    "search of it can be complete. Look for an unseeded generator, a clock, or state that "
-    "outlives a run."
-)
+NO_REPEAT = "the program does not repeat itself"
 
 
 class Round:
@@ -105,9 +101,8 @@ class ExhaustiveRound(Round):
         self.has_waited = False  # it has taken a loop of polls for a wait
         self._runs = 0
         self._search: Search | None = None
-        self._kinds = {"both": [True, False]}.get(
-            settings.sends, [plain.buffered]
-        )  # to be searched
+        # Whether sends are buffered, for the current search and for any that is still to come.
+        self._kinds = [True, False] if settings.sends == "both" else [plain.buffered]
 
     def __iter__(self) -> Iterator[Judged]:
         reference = self._checker.plain_run(self._plain)
@@ -115,7 +110,7 @@ class ExhaustiveRound(Round):
         if _calls(run) != _calls(reference) and run.seen.hang is None:
             failure = _no_repeat()
         if failure is not None and failure.kind == "nondeterminism":
-            self.is_over, self.gap = True, "the program does not repeat itself"
+            self.is_over, self.gap = True, NO_REPEAT
         yield run, failure, self._job == 0 and (self.is_over or run.seen.hang is not None)
         if self.is_over:
             return
@@ -151,7 +146,7 @@ class ExhaustiveRound(Round):
         if run.seen.hang is not None:
             return run, self._checker.judge(run), True
         if strategy.has_strayed or len(strategy.questions) < len(search.forks):
-            self.is_over, self.gap = True, "the program does not repeat itself"
+            self.is_over, self.gap = True, NO_REPEAT
             return run, _no_repeat(), True
         counts = search.advance(strategy.questions)
         self.has_waited |= run.seen.controller.has_waited
@@ -160,7 +155,7 @@ class ExhaustiveRound(Round):
                 f"no run takes more than {MAX_DEPARTURES} late messages and missed polls. A loop "
                 "that goes on communicating until a message comes offers no end of them"
             )
-        elif strategy.was_hurried or run.seen.controller.is_cut_short:
+        elif strategy.was_hurried or run.seen.controller.has_hidden_answers:
             self.gap = "a device went on through a long loop that was taken to be a wait"
         return run, None if strategy.is_redundant else self._checker.judge(run), counts
 
@@ -170,4 +165,8 @@ def _calls(run: Run) -> tuple[int, bool]:
 
 
 def _no_repeat() -> Failure:
-    return Failure("nondeterminism", MismatchError(_NO_REPEAT))
+    error = MismatchError(
+        f"{NO_REPEAT}: it made other calls in two runs of one schedule, so no search of it can be "
+        "complete. Look for an unseeded generator, a clock, or state that outlives a run."
+    )
+    return Failure("nondeterminism", error)

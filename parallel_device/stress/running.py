@@ -140,9 +140,13 @@ def _hang_error(what: str) -> DeadlineExceededError:
     )
 
 
+def function_of(program: Program) -> Any:
+    """The program without its decorators, or the function of a `partial`."""
+    return inspect.unwrap(getattr(program, "func", program))
+
+
 def _home(program: Program) -> str | None:
     """The top folder of the program's package, or its file."""
-    function = inspect.unwrap(getattr(program, "func", program))
-    top = sys.modules.get(str(getattr(function, "__module__", "")).partition(".")[0])
+    top = sys.modules.get(str(getattr(function_of(program), "__module__", "")).partition(".")[0])
     folders = list(getattr(top, "__path__", ()))
     return folders[0] + os.sep if folders else getattr(top, "__file__", None)

@@ -51,6 +51,7 @@ def program(seed):
         # Often the device that has just received, so that it can send only after that match.
         source = to if to is not None and rng.random() < 0.4 else rng.choice(ranks)
         to = rng.choice([r for r in receivers if r != source] or [(source + 1) % size])
+        to = source if rng.random() < 0.08 else to
         tag = rng.randrange(tags)
         add(source, Call("send", to, tag, value=(source, number)))
         sought = (None if rng.random() < wild else source), (None if rng.random() < 0.25 else tag)
@@ -268,9 +269,12 @@ class _World:
         else:
             self.give(rank, None)
         if call.name == "send":
-            self.channels[rank * len(self.devices) + call.peer] += (call,)
             if self.buffered:
                 self.finish(rank, call.key, None)
+            if call.peer == rank:
+                self.arrive(call)
+            else:
+                self.channels[rank * len(self.devices) + call.peer] += (call,)
         elif call.name == "barrier":
             self.enter(rank, call)
         elif head is None:

@@ -47,6 +47,11 @@ def what_is_done_stays_done():
     return summing.done() <= summing.done(), summing.wait(), summing.done()
 
 
+def a_message_to_oneself_is_there_at_once():
+    pdev.send(1, pdev.rank())
+    return pdev.probe(block=False) is None, pdev.recv()
+
+
 def a_late_match_takes_no_time():
     if pdev.rank() == 2:
         return pdev.sleep(9)
@@ -56,7 +61,13 @@ def a_late_match_takes_no_time():
 
 @SEARCHES
 @pytest.mark.parametrize(
-    "step", [data_is_there_once_the_end_is, recv_takes_what_probe_saw, what_is_done_stays_done]
+    "step",
+    [
+        data_is_there_once_the_end_is,
+        recv_takes_what_probe_saw,
+        what_is_done_stays_done,
+        a_message_to_oneself_is_there_at_once,
+    ],
 )
 def test_what_a_network_promises_is_kept(step, options):
     explore(lambda device: device.collect(step), devices=3, sends="buffered", **options).check()
@@ -107,3 +118,15 @@ def test_a_device_that_polls_for_ever_is_a_hang():
 
     report = explore(lambda device: device.execute(step), exhaustive=True, max_switches=300)
     assert ([each.kind for each in report.failures], report.complete) == (["hang"], False)
+
+
+@SEARCHES
+def test_polling_a_collective_whose_members_disagree_finds_the_mismatch(options):
+    def step():
+        summing = pdev.start(pdev.all_reduce, [0] * (1 + pdev.rank()))
+        while not summing.done():
+            pass
+        summing.wait()
+
+    report = explore(lambda device: device.execute(step), devices=2, **options)
+    assert [each.kind for each in report.failures] == ["mismatch"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
+from parallel_device.runtime.matching.transport import Transport
 from parallel_device.stress import explore, replay
 from parallel_device.stress.exploration import Exploration
 from parallel_device.stress.settings import Settings
@@ -164,8 +165,35 @@ def test_a_loop_that_gives_up_is_tried_with_every_number_of_misses():
         return tries, pdev.recv()
 
     report, results = search(step, 2)
-    assert (report.complete, len(report.assumptions)) == (True, 2)
+    assert (report.complete, "polled" in str(report)) == (True, False)
     assert sorted(str(each[0][0]) for each in results) == ["0", "1", "2", "3", "4", "gave up"]
+
+
+def test_a_loop_that_waits_does_not_stand_for_a_short_one_before_it():
+    def step():
+        if pdev.rank():
+            return pdev.send(1, 0)
+        receiving = pdev.start(pdev.recv, 1)
+        tries = next((n for n in range(3) if receiving.done()), 3)
+        while not receiving.done():
+            pass
+        return tries * receiving.wait()
+
+    report, results = search(step, 2)
+    assert (report.complete, {each[0] for each in results}) == (True, {0, 1, 2, 3})
+
+
+def test_a_send_past_the_buffers_limit_may_get_its_room_from_either_receive(monkeypatch):
+    def step():
+        if pdev.rank() < 2:
+            return tuple(pdev.recv(with_source=True)[0] for _ in range(2 - pdev.rank()))
+        if pdev.rank() == 2:
+            return pdev.send(0, 0), pdev.send(0, 1), pdev.send(0, 3)
+        return pdev.send(pdev.recv(2), 0)
+
+    monkeypatch.setattr(Transport, "buffer_messages", 1)
+    report, results = search(step, 4)
+    assert (report.complete, {each[0] for each in results}) == (True, {(2, 3), (3, 2)})
 
 
 def test_a_long_loop_that_was_no_wait_is_no_proof():

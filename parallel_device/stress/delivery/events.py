@@ -19,6 +19,12 @@ class Event:
             answers |= cause.answers
         self.answers: int = answers
 
+    def whatever_the_answers(self) -> "Event":
+        """A consequence of it that would have come about in some other way without it."""
+        event = Event(self)
+        event.answers = 0
+        return event
+
     def leads(self) -> Iterable["Event"]:
         """Where to go on looking for open events in its past.
 

@@ -57,7 +57,7 @@ class Channel:
     def __init__(self) -> None:
         self.last: Arrival | None = None
         self.reached = -1  # the number of the last one that a receive or a probe has had
-        self.known = -1  # and of the last of those that the device has learnt of
+        self.known = -1  # and of the last that the device has learnt of
 
 
 class Arrival(Event):
@@ -76,14 +76,14 @@ class Arrival(Event):
     @property
     def is_reached(self) -> bool:
         """Whether it can be the cause of anything but its sender's next arrival."""
-        return self.number <= self.channel.reached
+        return self.number <= max(self.channel.reached, self.channel.known)
 
     def leads(self) -> Iterable[Event]:
         barriers = self._mail.barriers(self.message) if self.message else ()
         return [*super().leads(), *barriers]
 
     def become_known(self) -> None:
-        """Its receiver learns of it, through a receive or a probe."""
+        """Its receiver learns of it."""
         self.channel.known = max(self.channel.known, self.number)
         self.is_open = self.message is not None
 
@@ -105,10 +105,11 @@ class Mail:
         # By receiver, context, tag and sender, and then by group if the sender is `None`.
         self._patterns: dict[Hashable, dict[str, Pattern]] = {}
 
-    def add_message(self, message: Message, sent: Event) -> None:
+    def add_message(self, message: Message, sent: Event) -> Arrival:
         """Note a message that is now in the mailboxes."""
         channel = self._channels[message.source, message.to]
         channel.last = self._arrivals[message] = Arrival(self, message, sent, channel)
+        return channel.last
 
     def add_receive(self, receive: Receive, group: Group, posted: Event) -> Held:
         """Hold a receive."""

@@ -51,7 +51,9 @@ class Question(ABC):
     @property
     def is_idle(self) -> bool:
         """After the run: whether it was just one more turn of a loop that waited."""
-        return self.is_repeat and self._streak.is_waiting
+        # If the loop polls for several things, the later ones are a miss behind.
+        is_in_loop = self._streak.misses[self._sought] >= MAX_MISSES - 1
+        return self.is_repeat and self._streak.is_waiting and is_in_loop
 
     @property
     def has_rival(self) -> bool:
