@@ -119,8 +119,8 @@ class Checker:
         else:
             text = (
                 f"the result depends on the schedule: {where} is {now} in this one, and {before} "
-                "when devices run in rank order. Look for recv without a source, or for Python "
-                "objects or arrays that devices share."
+                "when devices run in rank order. Look for recv without a source, for polls and "
+                "wait_any, or for Python objects or arrays that devices share."
             )
         return Failure("nondeterminism", MismatchError(text))
 
@@ -158,8 +158,8 @@ class Checker:
             for (_, rank, _), call in run.seen.injected
         )
         error = MismatchError(
-            f"after a failure {failures}, the program {outcome}. It must let the failure out, or "
-            "repeat the work."
+            f"after a failure {failures}, the program {outcome}. It must repeat the work, or let "
+            "the failure out: as it is, or by `raise ... from` it."
         )
         error.__cause__ = run.error
         return Failure("recovery", error)

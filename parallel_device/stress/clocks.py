@@ -106,7 +106,9 @@ class LateClock(StressClock):
 
     def __init__(self, world: World, step: Step, seen: Observations) -> None:
         super().__init__(world, step, seen)
-        referee = LateReferee(step, self.transfers, seen.controller, self._pause, self._go_on)
+        referee = LateReferee(
+            step, self.transfers, seen.controller, seen.trial.misses, self._pause, self._go_on
+        )
         step.matcher = step.referee = self._referee = referee
         step.observers += (referee,)
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.failures.stacks import Site, show
 from parallel_device.simulation.scheduler import Scheduler
 from parallel_device.stress.delivery.questions import Overtaking, Question
@@ -52,6 +53,7 @@ class Controller(Scheduler):
         self.untried: list[tuple[Moment, int]] = []  # the first that could follow a script
         self.answers: list[tuple[Asked, int]] = []
         self.overtakings: list[tuple[int, Overtaking]] = []  # each with its step
+        self.first_to_choose: CallRecord | None = None  # of the calls that were answered
         self.has_waited = False  # a loop of polls was taken to be a wait
         self.has_hidden_answers = False  # a loop has kept some answers from being offered
         self.calls = 0  # a checksum of the communication, which holds only within this process
@@ -126,6 +128,8 @@ class Controller(Scheduler):
         if choice is not None:
             question, answer = choice
             self.answers.append((question.asked, answer))
+            if self.first_to_choose is None and question.call.options.get("source") is None:
+                self.first_to_choose = question.call
             if (overtaking := question.overtaking(answer)) is not None:
                 self.overtakings.append((question.asked.step, overtaking))
         return choice

@@ -123,6 +123,8 @@ class Exploration:
         rounds = list(self._exhausted)
         complete = len(rounds) == len(self._settings.layouts)
         assumptions = list(_ASSUMPTIONS)
+        if self._settings.sends != "both":
+            assumptions.append(f"if every send is {self._settings.sends}")
         if any(each.has_waited for each in rounds):
             assumptions.append(_POLLING)
         return Report(

@@ -40,7 +40,8 @@ class _Receive(Receive):
 class LateReferee(Observer):
     """The `Referee` and the `Matcher` of one step. Whoever has the turn uses it.
 
-    `pause(rank)` takes the turn from the calling device until `resume(rank)` or a stop.
+    `misses` is the trial's. `pause(rank)` takes the turn from the calling device until
+    `resume(rank)` or a stop.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class LateReferee(Observer):
         step: Step,
         transport: Transport,
         controller: Controller,
+        misses: int,
         pause: Callable[[int], None],
         resume: Callable[[int], None],
     ) -> None:
@@ -57,7 +59,7 @@ class LateReferee(Observer):
         self._has_buffers = transport.buffer_messages > 0
         self._matcher = LocalMatcher(step, transport)
         self._mail = Mail(self._matcher.mailboxes)
-        self._knowledge = Knowledge(len(step.members))
+        self._knowledge = Knowledge(step, misses)
         self._asked: Counter[int] = Counter()  # questions, by rank
         self._bits = (1 << place for place in itertools.count())
         self._unanswered: dict[Receive, Matching] = {}

@@ -116,7 +116,9 @@ class Report:
 def remarks(report: Report) -> list[str]:
     """The paragraphs between a report's failures and its last line."""
     paragraphs = [f"Warning: {warning}" for warning in report.warnings]
-    if report.complete:
+    if report.complete and not report.ok:
+        paragraphs.append("The search is complete: it tried every outcome of matching.")
+    elif report.complete:
         head = "The search is complete: it tried every outcome of matching. That is a proof only"
         paragraphs.append("\n  ".join([head, *report.assumptions]))
     return paragraphs

@@ -2,12 +2,14 @@
 
 import itertools
 import random
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeAlias
 
 from device_thread.errors import MismatchError
 from parallel_device.stress.checking import Checker
+from parallel_device.stress.delivery.knowledge import MAX_MISSES
 from parallel_device.stress.exhaustive import MAX_DEPARTURES, Exhaustive, Search
 from parallel_device.stress.report import Failure, counted
 from parallel_device.stress.running import Run
@@ -19,10 +21,21 @@ Judged: TypeAlias = tuple[Run, Failure | None, bool]
 """A run, what is wrong with it, and whether it counts: other jobs may make the same one."""
 
 NO_REPEAT = "the program does not repeat itself"
+_NO_WAIT = (
+    "a long loop was taken to be a wait, but it ended by itself. For a proof, let it poll fewer "
+    f"than {MAX_MISSES} times in a row"
+)
+_ENDLESS = (
+    f"it stopped at its limit of {MAX_DEPARTURES} late messages and missed polls in one run. Some "
+    "loop goes on communicating until a message comes. For a proof, bound that loop"
+)
+
+_OTHER_MISSES = 1, 2, 1000
+_TRUSTED_SHARE = 0.9  # an endless search seems to be nearly through all the time
 
 
 class Round:
-    """The plain run, then those with faults, and then a sample of schedules.
+    """The plain run, and then in turn those with faults and a sample of schedules.
 
     With `share=(i, n)` it makes only the i-th of n parts of them.
     """
@@ -39,11 +52,7 @@ class Round:
     def __iter__(self) -> Iterator[Judged]:
         # Every job repeats the plain run, to learn whether results can be compared.
         yield *self._checker.check(self._plain), self._job == 0
-        yield from self._with_faults()
-        for trial in itertools.islice(
-            self.schedules(), (self._job - 1) % self._jobs, None, self._jobs
-        ):
-            yield *self._checker.check(trial), True
+        yield from _in_turn(self._with_faults(), self._sample())
 
     def trials(self) -> Iterator[Trial]:
         """The plain trial, each with one fault, and the other schedules."""
@@ -67,6 +76,11 @@ class Round:
             else:
                 late = seen.has_choices and number % 3 != 0
                 yield replace(plain, buffered=buffered, schedule=drawn, late=late)
+
+    def _sample(self) -> Iterator[Judged]:
+        first = (self._job - 1) % self._jobs  # the plain run was job 0's
+        for trial in itertools.islice(self.schedules(), first, None, self._jobs):
+            yield *self._checker.check(trial), True
 
     def _first_faults(self) -> Iterator[Trial]:
         reference = self._checker.plain_run(self._plain)
@@ -114,29 +128,44 @@ class ExhaustiveRound(Round):
         yield run, failure, self._job == 0 and (self.is_over or run.seen.hang is not None)
         if self.is_over:
             return
-        yield from self._with_faults()
-        limit, has_sent = len(range(self._job, self._settings.runs, self._jobs)), run.seen.sent
-        while not self.is_over and self._runs < limit:
+        yield from _in_turn(self._with_faults(), self._outcomes())
+        if not self._kinds:
+            yield from self._other_misses() if self.has_waited and not self.gap else ()
+            self.is_over = True
+
+    def progress(self) -> str:
+        """How far it has come."""
+        text = f"after {counted(self._runs, 'run')}" + " without a fault" * bool(
+            self._settings.faults
+        )
+        if self._search is None:
+            return text
+        kind, share = "buffered" if self._kinds[0] else "unbuffered", self._search.share_done()
+        if share <= _TRUSTED_SHARE:
+            text += f", roughly {share:.0%} of the way through with {kind} sends"
+        return f"{text}, and with at least {self._search.ways_left():,} to go"
+
+    def _outcomes(self) -> Iterator[Judged]:
+        limit, has_sent = len(range(self._job, self._settings.runs, self._jobs)), False
+        while self._kinds and self._runs < limit:
             self._search = self._search or Search(self._share)
             run, failure, counts = self._try_next(self._search)
             self._runs += counts
             has_sent |= run.seen.sent
-            if self._search.is_over:
+            if self.gap == NO_REPEAT:
+                self._kinds = []
+            elif self._search.is_over:
                 self._search, self._kinds = None, self._kinds[1:] if has_sent else []
-                self.is_over |= not self._kinds
             yield run, failure, counts
 
-    def progress(self) -> str:
-        """How far it has come."""
-        text = f"after {counted(self._runs, 'run')}"
-        if self._search is not None:
-            kind = "buffered" if self._kinds[0] else "unbuffered"
-            share = min(self._search.share_done(), 0.99)
-            text += (
-                f", roughly {share:.0%} of the way through with {kind} sends, "
-                f"and with at least {self._search.ways_left():,} to go"
-            )
-        return text
+    def _other_misses(self) -> Iterator[Judged]:
+        """Test the belief that the loops which were taken to be waits do nothing but wait."""
+        for misses in _OTHER_MISSES:
+            run = self._checker.runner.run(replace(self._plain, late=True, misses=misses))
+            if run.seen.hang is None:  # or its loops are just slow, which shows nothing
+                if misses > MAX_MISSES and run.seen.controller.has_hidden_answers:
+                    self.gap = _NO_WAIT
+                yield run, self._checker.judge(run), True
 
     def _try_next(self, search: Search) -> Judged:
         strategy = Exhaustive(search)
@@ -146,18 +175,26 @@ class ExhaustiveRound(Round):
         if run.seen.hang is not None:
             return run, self._checker.judge(run), True
         if strategy.has_strayed or len(strategy.questions) < len(search.forks):
-            self.is_over, self.gap = True, NO_REPEAT
+            self.gap = NO_REPEAT
             return run, _no_repeat(), True
         counts = search.advance(strategy.questions)
         self.has_waited |= run.seen.controller.has_waited
         if search.is_cut_short:
-            self.gap = (
-                f"no run takes more than {MAX_DEPARTURES} late messages and missed polls. A loop "
-                "that goes on communicating until a message comes offers no end of them"
-            )
+            self.gap = _ENDLESS
         elif strategy.was_hurried or run.seen.controller.has_hidden_answers:
-            self.gap = "a device went on through a long loop that was taken to be a wait"
+            self.gap = _NO_WAIT
         return run, None if strategy.is_redundant else self._checker.judge(run), counts
+
+
+def _in_turn(*sources: Iterator[Judged]) -> Iterator[Judged]:
+    """One of each, again and again, so that a limit on time leaves none of them out."""
+    waiting = deque(sources)
+    while waiting:
+        if (judged := next(waiting[0], None)) is None:
+            waiting.popleft()
+        else:
+            waiting.rotate(-1)
+            yield judged
 
 
 def _calls(run: Run) -> tuple[int, bool]:

@@ -55,7 +55,7 @@ class Shrinker:
 
     def _without_late_messages(self) -> None:
         if self.run.trial.late:
-            self._fails(replace(self.run.trial, late=False, answers=()))
+            self._fails(replace(self.run.trial, late=False, answers=(), misses=0))
 
     def _fewer_devices(
         self, vary: Callable[[Trial], Iterator[Trial]], explored: set[object]

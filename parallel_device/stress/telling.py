@@ -28,6 +28,9 @@ def steps(run: Run) -> tuple[str, ...]:
         late.append(text.replace("\n", f" ({times} times)\n", 1) if times > 1 else text)
     if trial.late and not late:
         lines.append("each receive and poll is put off until the other devices can go no further")
+        if (first := controller.first_to_choose) is not None:
+            place = describe_place((first.name, first.site))
+            lines[-1] += f", from CPU:{first.rank}'s {place} on"
     return (*lines, *_the_last([text.rstrip() for text in late], "late arrivals"))
 
 

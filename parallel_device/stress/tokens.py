@@ -63,7 +63,7 @@ def encode(token: Token) -> str:
     if version == 1:
         numbers += trial.injections[0] if has_faults else ()
     else:
-        numbers += len(trial.injections), len(trial.answers)
+        numbers += trial.misses, len(trial.injections), len(trial.answers)
         for step, rank, call in trial.injections:
             numbers += step, rank + 1, call
         for asked, answer in trial.answers:
@@ -124,9 +124,9 @@ def _read(version: int, numbers: Iterator[int]) -> Token:
             axes.append(("".join(map(chr, take(length))), size))
         devices = tuple(axes)
     if version == 1:
-        injections, answers = [Injection(*take(3))] if injected else [], []
+        misses, injections, answers = 0, [Injection(*take(3))] if injected else [], []
     else:
-        faults, answered = take(2)
+        misses, faults, answered = take(3)
         threes, fours = [take(3) for _ in range(faults)], [take(4) for _ in range(answered)]
         injections = [Injection(step, rank - 1, call) for step, rank, call in threes]
         answers = [(Asked(*asked), answer - 1) for *asked, answer in fours]
@@ -140,7 +140,16 @@ def _read(version: int, numbers: Iterator[int]) -> Token:
             (Moment(rank - 1, at, repeat), chosen) for rank, at, repeat, chosen in rest
         )
     trial = Trial(
-        devices, seed, lines, buffered, schedule, tuple(injections), late, tuple(answers), never
+        devices,
+        seed,
+        lines,
+        buffered,
+        schedule,
+        tuple(injections),
+        late,
+        tuple(answers),
+        never,
+        misses,
     )
     return Token(trial, _KINDS[kind], Shape(points, checksum), program, (switches, milliseconds))
 

@@ -77,6 +77,7 @@ class Trial:
     late: bool = False  # whether the schedule decides when messages arrive; or else they do at once
     answers: Answers = ()  # if so, and unless the schedule is drawn
     never_buffered: bool = False  # not even in the plain run
+    misses: int = 0  # if late and not 0, each loop of polls misses so often if it can
 
     @property
     def count(self) -> int:

@@ -27,7 +27,7 @@ def some_token(rng):
     faults = tuple(Injection(*rng.choices([0, 1], k=3)) for _ in range(injected * (1 + late)))
     answers = tuple((Asked(0, rank, 0), rng.randint(-1, 1)) for rank in range(2 * late))
     if late:
-        numbers += len(faults), len(answers)
+        numbers += 0, len(faults), len(answers)
     numbers += [n for step, rank, call in faults for n in (step, rank + late, call)]
     numbers += [n for asked, answer in answers for n in (*asked, answer + 1)]
     limits = (rng.randint(999, 9999), rng.randint(9999, 99999)) if kind == "hang" else (0, 0)

@@ -73,10 +73,18 @@ def test_what_a_network_promises_is_kept(step, options):
     explore(lambda device: device.collect(step), devices=3, sends="buffered", **options).check()
 
 
+def sleeps_between_polls():
+    summing = pdev.start(pdev.all_reduce, 1)
+    while not summing.done():
+        pdev.sleep(1)
+    return summing.wait()
+
+
 @SEARCHES
-def test_a_late_message_does_not_use_up_a_timeout(options):
+@pytest.mark.parametrize("step", [a_late_match_takes_no_time, sleeps_between_polls])
+def test_a_late_message_does_not_use_up_a_timeout(step, options):
     def program(device):
-        device.collect(a_late_match_takes_no_time, timeout=10)
+        device.collect(step, timeout=10)
 
     explore(program, devices=3, **options).check()
 

@@ -96,7 +96,7 @@ def test_a_search_that_cannot_finish_says_how_far_it_got():
         "the search on 5 devices is not complete: it ended at its limit on runs, after 6 runs, "
         "roughly 25% of the way through with buffered sends, and with at least 3 to go"
     ]
-    assert search(from_all, 4, runs=6)[0].complete
+    assert search(from_all, 4, runs=6)[0].assumptions[-1] == "if every send is buffered"
     assert not search(from_all, 4, runs=6, sends="both")[0].complete
     assert not search(from_all, (3, 5), runs=6)[0].complete
 
@@ -194,6 +194,42 @@ def test_a_send_past_the_buffers_limit_may_get_its_room_from_either_receive(monk
     monkeypatch.setattr(Transport, "buffer_messages", 1)
     report, results = search(step, 4)
     assert (report.complete, {each[0] for each in results}) == (True, {(2, 3), (3, 2)})
+
+
+@pytest.mark.parametrize(
+    ("limit", "is_wrong", "complete"),
+    [(None, lambda n: n == 1, True), (25, lambda n: n == 25, False), (30, lambda n: n == 2, False)],
+    ids=["one miss", "giving up", "a long loop"],
+)
+def test_a_loop_that_was_taken_for_a_wait_is_also_tried_with_other_misses(
+    limit, is_wrong, complete
+):
+    def step():
+        if pdev.rank():
+            return pdev.send(1, 0)
+        receiving, misses = pdev.start(pdev.recv, 1), 0
+        while misses != limit and not receiving.done():
+            misses += 1
+        assert not is_wrong(misses)
+        return receiving.wait()
+
+    def program(device):
+        return device.collect(step)
+
+    report = explore(program, devices=2, exhaustive=True)
+    assert (report.complete, "a proof only" in str(report)) == (complete, False)
+    with pytest.raises(AssertionError):
+        replay(program, report.failures[0].token)
+
+
+def test_faults_do_not_keep_the_search_waiting():
+    def program(device):
+        for _ in range(5):
+            device.collect(pdev.barrier)
+        return device.collect(from_all)
+
+    for options in {"exhaustive": True}, {"runs": 9}:
+        assert explore(program, devices=3, faults=True, **options).failures[0].run < 12
 
 
 def test_a_long_loop_that_was_no_wait_is_no_proof():

@@ -5,11 +5,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from parallel_device.runtime.failures.records import CallRecord
+from parallel_device.runtime.step import Step
 from parallel_device.stress.delivery.events import Event
 from parallel_device.stress.delivery.mail import Held
 
 MAX_MISSES = 20
 """A device whose poll has missed so often in a row is taken to be waiting for it."""
+
+_SHARE_OF_TIMEOUT = 0.01  # and so is one that has slept so long, lest our misses use it all up
 
 
 @dataclass(eq=False)
@@ -27,15 +30,19 @@ class Streak:
     """A device's polls in vain since it last sent or learnt anything."""
 
     misses: Counter[Hashable] = field(default_factory=Counter)  # by line and what is sought
-    is_waiting: bool = False  # one of them has reached the limit
+    began: float = 0.0  # on the device's clock
+    is_waiting: bool = False  # one of them has reached a limit
 
 
 class Knowledge:
-    """Of the devices of one step. Whoever has the turn uses it."""
+    """Of the devices of one step. Whoever has the turn uses it. `misses` is the trial's."""
 
-    def __init__(self, devices: int) -> None:
-        self.latest = [Event() for _ in range(devices)]
-        self.streaks = [Streak() for _ in range(devices)]
+    def __init__(self, step: Step, misses: int) -> None:
+        self._step = step
+        self._max_misses = misses or MAX_MISSES
+        self.misses_first = bool(misses)
+        self.latest = [Event() for _ in step.members]
+        self.streaks = [Streak() for _ in step.members]
         self.started: dict[CallRecord, Started] = {}
         self.rivalled = 0  # the bits of the answers that would have had a rival, had they waited
         self.has_waited = False  # some device was taken to be waiting
@@ -72,9 +79,20 @@ class Knowledge:
     def miss(self, rank: int, sought: Hashable) -> None:
         """A device has polled in vain."""
         streak = self.streaks[rank]
+        if not streak.misses:
+            streak.began = self._step.clock.now(rank)
         streak.misses[sought] += 1
-        if streak.misses[sought] == MAX_MISSES:
+        if streak.misses[sought] == min(self._max_misses, MAX_MISSES):
             streak.is_waiting = self.has_waited = True
+
+    def is_waiting(self, rank: int, sought: Hashable) -> bool:
+        """Whether a device that polls again is to miss only if nothing else can move."""
+        streak, step = self.streaks[rank], self._step
+        slept = step.clock.now(rank) - streak.began
+        if sought in streak.misses and slept > _SHARE_OF_TIMEOUT * step.timeout:
+            streak.is_waiting = self.has_waited = True
+            return True
+        return streak.misses[sought] >= self._max_misses
 
     def hit(self, rank: int) -> None:
         """A device has what it polled for."""

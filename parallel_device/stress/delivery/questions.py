@@ -30,6 +30,7 @@ class Question(ABC):
         self.answer: int | None = None
         self.is_watched = False  # set by a strategy that will ask `has_rival`
         self.is_repeat = False  # its device has just polled for the same in vain
+        self.is_waiting = False  # so often that it misses again only if nothing else can move
         self._mail = mail
         self._knowledge = knowledge
         self._streak = Streak()
@@ -42,11 +43,7 @@ class Question(ABC):
         self.call, self._sought = call, (call.site, sought)
         self._streak = self._knowledge.streaks[call.rank]
         self.is_repeat = self._sought in self._streak.misses
-
-    @property
-    def is_waiting(self) -> bool:
-        """Whether it has missed so often that it is to miss again only if nothing else can move."""
-        return self._streak.misses[self._sought] >= MAX_MISSES
+        self.is_waiting = self._knowledge.is_waiting(call.rank, self._sought)
 
     @property
     def is_idle(self) -> bool:
@@ -66,14 +63,15 @@ class Question(ABC):
         A repeated poll misses first. That shows in one run whether its loop ends by itself.
         """
         self._has_refused = False
-        if not self.is_repeat:
+        misses_first = self.is_repeat or self._knowledge.misses_first
+        if not misses_first:
             yield from self._hits(most)
         if self._sought is not None and not self.is_waiting:
             if self.may_miss():
                 yield MISS
             else:
                 self._has_refused = True
-        if self.is_repeat:
+        if misses_first:
             yield from self._hits(most)
 
     def settle(self, answer: int, bit: int) -> None:
