@@ -76,7 +76,7 @@ def test_what_a_network_promises_is_kept(step, options):
 def sleeps_between_polls():
     summing = pdev.start(pdev.all_reduce, 1)
     while not summing.done():
-        pdev.sleep(1)
+        pdev.sleep(0.1)
     return summing.wait()
 
 
