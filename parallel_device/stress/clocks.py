@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from device_thread.errors import Cancelled, DeadlineExceededError
@@ -50,6 +50,12 @@ class StressClock(VirtualTime):
         super().close()
         self._lines = self._seen.step = None  # both lead back here
         self._seen.writes.check()
+
+    def give_way(self, rank: int, sought: Hashable) -> None:
+        super().give_way(rank, sought)
+        # Schedules ignore the clock, so one that sleeps between polls could use up the timeout.
+        if self.now(rank) - self._world.now > self._step.timeout / 2:
+            self.turns.defer(self._seats[rank])
 
     def on_checkpoint(self, call: CallRecord, leaves: list[Any] | None) -> None:
         self._reach(call.rank, call.name, call.site)
