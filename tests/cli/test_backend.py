@@ -50,6 +50,7 @@ def test_a_failure_on_mpi_shows_the_workers_line(write, run):
         (["--backend", "mpi", "--devices", "CPU:0,CPU:1"], "Pass the count, 2"),
     ],
 )
+@pytest.mark.slow
 def test_wrong_usage_has_status_2(write, run, words, complaint):
     write("def main(device): print('ran')")
     done = run("program.py", *words)

@@ -78,6 +78,7 @@ def test_a_file_named_like_a_loaded_module_does_not_displace_it(write, run):
         ("program.py --epochs 3", "Put the program's own after --"),
     ],
 )
+@pytest.mark.slow
 def test_wrong_usage_gets_a_short_message_and_status_2(write, run, words, message):
     write("def main(device): pass\ndef bare(): pass\nasync def lazy(device): pass")
     write("def main(device)", "broken.py")

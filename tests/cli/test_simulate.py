@@ -112,6 +112,7 @@ def test_a_failed_run_shows_its_failure_and_its_report_and_the_sweep_goes_on(sim
         ("hang:rank=1", 4, "DeadlockError"),
     ],
 )
+@pytest.mark.slow
 def test_each_fault_has_its_effect(simulate, fault, elapsed, shown):
     done = simulate("2", *CLUSTER, "--fault", fault, "--json")
     [run] = runs(done)
@@ -178,12 +179,14 @@ def test_wrong_usage_is_refused_before_anything_runs(
         ("1 / 0", 1),
     ],
 )
+@pytest.mark.slow
 def test_a_program_that_cannot_load_or_exits_ends_the_sweep(simulate, write, source, status):
     write(source)
     done = simulate("1,2")
     assert (done.returncode, done.stdout) == (status, "== --devices 1 ==\n")
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_sweep_and_its_process(write, tmp_path):
     write("def main(device): print('ready', flush=True); threading.Event().wait()")
     command = [*COMMAND, "simulate", "program.py", "--devices", "1,2"]
@@ -209,6 +212,7 @@ PLANS = """
 """
 
 
+@pytest.mark.slow
 def test_plans_are_compared_with_alike_devices_on_a_preset(simulate, write):
     write(PLANS)
     plans = "dp=2", "--devices", "dp=4096,tp=8", "--alike", "dp,tp", "--cluster", "dgx-a100"
@@ -231,6 +235,7 @@ def test_plans_are_compared_with_alike_devices_on_a_preset(simulate, write):
 @pytest.mark.parametrize(
     ("flags", "kind", "ratios"), [((), "strong", (1, 0.125)), (("--weak",), "weak", (8, 1))]
 )
+@pytest.mark.slow
 def test_a_comparison_says_which_scaling_it_assumes(simulate, write, flags, kind, ratios):
     write("def main(device): device.execute(pdev.work, 1)")
     assert f"assumes {kind} scaling" in simulate("1,8", "--alike", "device", *flags).stdout

@@ -44,6 +44,7 @@ def retrying(device):
 
 
 @pytest.mark.parametrize("program", [plain, queued, mapped, retrying])
+@pytest.mark.slow
 def test_a_correct_program_is_not_flagged(program):
     assert kinds(program) == {}
 
@@ -71,6 +72,7 @@ def test_a_small_cache_that_is_still_filling_is_no_leak():
     assert kinds(lambda device: kept.append(bytearray(2000))) == {}
 
 
+@pytest.mark.slow
 def test_a_thread_that_only_a_failed_run_leaves_behind_is_caught():
     helpers = []
 

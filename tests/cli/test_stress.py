@@ -43,6 +43,7 @@ def test_the_printed_command_replays_in_a_shell_with_the_programs_output(write, 
     assert "AssertionError: <&]]>" in again.stdout
 
 
+@pytest.mark.slow
 def test_jobs_share_the_runs_and_report_a_failure_once_in_json_and_xml(write, stress, tmp_path):
     write(RACE)
     done = stress("program.py", *FEW, "--jobs", "2", "--json", "--junit", "out.xml")
@@ -60,6 +61,7 @@ def test_jobs_share_the_runs_and_report_a_failure_once_in_json_and_xml(write, st
 
 
 @pytest.mark.parametrize("mode", [[], ["--real"]])
+@pytest.mark.slow
 def test_an_error_that_cannot_be_pickled_is_reported(write, stress, mode):
     write("def main(device): raise ValueError('locked', threading.Lock())")
     done = stress("program.py", "--devices", "2", "--runs", "2", "--json", *mode)
@@ -83,6 +85,7 @@ def test_wrong_usage_has_status_2(stress, words):
         ("import os; os._exit(0)", [], "crash"),
     ],
 )
+@pytest.mark.slow
 def test_the_command_ends_whatever_the_program_does(write, stress, body, mode, kind):
     write(f"def step():\n    {body}\ndef main(device): device.execute(step)")
     done = stress("program.py", "--devices", "1", "--max-seconds", "0.2", *mode)

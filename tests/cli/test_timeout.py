@@ -49,6 +49,7 @@ def test_catching_the_timeout_does_not_make_a_success(overrun):
     assert EXPIRED in done.stderr
 
 
+@pytest.mark.slow
 def test_a_host_that_will_not_stop_is_ended(overrun):
     done = overrun("""
         def main(device):
@@ -64,11 +65,13 @@ def test_a_host_that_will_not_stop_is_ended(overrun):
     assert done.stdout == "kept\n"
 
 
+@pytest.mark.slow
 def test_a_thread_that_holds_up_the_exit_is_ended(overrun):
     done = overrun("def main(device): threading.Thread(target=time.sleep, args=[1000]).start()")
     assert EXPIRED in done.stderr
 
 
+@pytest.mark.slow
 def test_a_device_that_holds_the_gil_is_ended(overrun):
     done = overrun("""
         import ctypes

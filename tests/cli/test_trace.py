@@ -55,6 +55,7 @@ def test_a_failure_is_traced_and_keeps_its_traceback(write, run, tmp_path):
     ],
     ids=["Ctrl-C", "timeout", "a host that will not stop"],
 )
+@pytest.mark.slow
 def test_a_stopped_program_shows_what_was_running(write, run, tmp_path, ending, limit, status):
     write(STUCK.format(ending))
     done = run("program.py", "--devices", "1", "--trace", "run.json", "--timeout", limit)

@@ -82,6 +82,7 @@ def test_rules_match_central_differences_on_ragged_shards(make_device, use, over
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.slow
 def test_rules_can_be_differentiated_again(make_device, use):
     def steepness(x):
         return anp.sum(anp.cos(grad(loss_through(use, None))(x)))

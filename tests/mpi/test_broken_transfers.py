@@ -58,6 +58,7 @@ def leave_the_transfer_to_another_thread(fifo):
 
 @pytest.mark.parametrize("in_background", [False, True])
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS.keys())
+@pytest.mark.slow
 def test_a_rank_that_runs_out_of_memory_gives_its_own_error(device, call, in_background, fifo):
     def step():
         x = np.zeros(HUGE)

@@ -35,6 +35,7 @@ def run(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", ALIKE)
+@pytest.mark.slow
 def test_an_example_gives_the_bits_and_the_output_of_threads(run, ranks, name):
     with pdev.ParallelDevice(MESH, seed=0) as threads:
         assert run(name, ranks) == run(name, threads)

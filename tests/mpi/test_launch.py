@@ -25,6 +25,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS.keys())
+@pytest.mark.slow
 def test_nothing_is_left_behind(tmp_path, ending):
     text = f"""
         import json, os, time

@@ -73,6 +73,7 @@ def soak(*options, sabotage=""):
     return subprocess.run(command, cwd=SCRIPTS, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_short_soak_passes_and_ends_steps_in_every_way():
     done = soak("--steps", "1000")
     assert (done.returncode, done.stderr) == (0, "")

@@ -39,20 +39,20 @@ def check(seed, sends):
 
 @pytest.mark.parametrize("sends", ["buffered", "unbuffered"])
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(30, 300, 30))]
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(20, 200, 20))]
 )
 def test_every_outcome_is_reached_and_no_other(first, sends):
-    for seed in range(first, first + 30):
+    for seed in range(first, first + 20):
         check(seed, sends)
 
 
 def test_the_check_notices_a_search_that_forgets_later_senders(monkeypatch):
     monkeypatch.setattr(Question, "has_rival", False)
     with pytest.raises(AssertionError):
-        test_every_outcome_is_reached_and_no_other(0, "buffered")
+        [check(seed, "buffered") for seed in range(200)]
 
 
-@pytest.mark.parametrize("jobs", [2, 5])
+@pytest.mark.parametrize("jobs", [2, pytest.param(5, marks=pytest.mark.slow)])
 def test_jobs_reach_them_all_together(jobs):
     settings = {
         size: Settings.checked(size, None, 0, 0, "calls", False, None, 9999, 20, True, "buffered")

@@ -139,6 +139,7 @@ def test_a_loop_of_library_calls_is_a_hang():
         ("threading.Event().wait()", ["--max-seconds=0.2", "--real"]),
     ],
 )
+@pytest.mark.slow
 def test_on_the_command_line_a_hang_names_the_flag(tmp_path, body, options):
     (tmp_path / "program.py").write_text(
         f"import threading, parallel_device as pdev\ndef step():\n    {body}\n"

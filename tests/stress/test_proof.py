@@ -57,6 +57,7 @@ def test_a_twin_is_proved_as_published_and_the_same_search_finds_its_bug(name):
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda p: p.stem)
+@pytest.mark.slow
 def test_an_example_passes(path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [path.name])
     main = runpy.run_path(str(path))["main"]

@@ -42,6 +42,7 @@ def long_race(device):
     device.collect(step)
 
 
+@pytest.mark.slow
 def test_a_very_long_run_has_a_short_token_that_works_in_a_new_process(monkeypatch):
     monkeypatch.setattr("parallel_device.stress.shrinking._MAX_TRIALS", 5)
     [failure] = explore(long_race, devices=3, runs=8).failures

@@ -81,6 +81,7 @@ def kill_savers(folder):
     assert interrupted
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_a_whole_state(device, tmp_path):
     in_a_process(kill_savers, tmp_path)
     save(device, tmp_path, -1)

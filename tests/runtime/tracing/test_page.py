@@ -214,6 +214,7 @@ def test_a_real_failure_is_found_before_an_error_that_was_caught(show, tmp_path)
 
 
 @pytest.mark.parametrize("lanes", [2, 2000])
+@pytest.mark.slow
 def test_one_failure_is_found_among_100_000_events(show, lanes):
     calls = 100_000 // lanes
     events = [event("step", "train", 0, calls, rank=rank) for rank in range(lanes)]
