@@ -135,9 +135,9 @@ class ExhaustiveRound(Round):
 
     def progress(self) -> str:
         """How far it has come."""
-        text = f"after {counted(self._runs, 'run')}" + " without a fault" * bool(
-            self._settings.faults
-        )
+        text = f"after {counted(self._runs, 'run')}"
+        if self._settings.faults:
+            text += " without a fault"
         if self._search is None:
             return text
         kind, share = "buffered" if self._kinds[0] else "unbuffered", self._search.share_done()
