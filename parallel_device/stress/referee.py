@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from device_thread.errors import Cancelled, MismatchError
@@ -35,6 +35,10 @@ class _Receive(Receive):
 
     def cancel(self) -> bool:
         return self.withdraw(self)
+
+    def is_hopeless(self, returned: Set[int]) -> bool:
+        # One from its own device is hopeless at once, but like a return, it must not end the step.
+        return bool(returned) and super().is_hopeless(returned)
 
 
 class LateReferee(Observer):

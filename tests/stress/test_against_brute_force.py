@@ -67,3 +67,7 @@ def test_jobs_reach_them_all_together(jobs):
             search.run(lambda done: None)
             assert search.report().complete
         assert set(outcomes) == set(reached(lists, "buffered", exhaustive=True)), seed
+
+
+def test_a_hopeless_receive_from_oneself_hides_no_outcome():
+    check(763, "buffered")
