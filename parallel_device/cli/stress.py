@@ -135,8 +135,14 @@ def _search(options: argparse.Namespace) -> tuple[Report, bool]:
 def _settings(options: argparse.Namespace) -> Settings:
     if options.jobs > _MAX_JOBS:
         raise UsageError(f"argument --jobs: at most {_MAX_JOBS}")
-    are_given = options.faults, options.preempt != "calls", options.same_across_devices
-    if options.real and any((options.exhaustive, options.sends != "both", *are_given)):
+    needs_simulator = (
+        options.exhaustive
+        or options.sends != "both"
+        or options.faults
+        or options.preempt != "calls"
+        or options.same_across_devices
+    )
+    if options.real and needs_simulator:
         raise UsageError(
             "--exhaustive, --sends, --faults, --preempt and --same-across-devices need the "
             "simulator. Leave out --real."

@@ -68,7 +68,7 @@ class Controller(Scheduler):
         self._since: dict[int, int] = {}  # when each became ready, oldest first
         self._current = HOST
         self._is_polling = False  # the current device, so the one that has waited longest is next
-        self._points: defaultdict[int, int] = defaultdict(int)
+        self._points_by_rank: defaultdict[int, int] = defaultdict(int)
         self._repeats: dict[int, int] = {}
         self._places: dict[int, Place] = {}
 
@@ -81,13 +81,13 @@ class Controller(Scheduler):
         """The host starts a step."""
         self.steps += 1
         self._current = HOST
-        self._points[HOST] += 1
+        self._points_by_rank[HOST] += 1
         self._repeats[HOST] = 0
         self._places.clear()
 
     def reach(self, rank: int, place: Place, *, unwinding: bool) -> None:
         """The running device is at a switching point."""
-        self._points[rank] += 1
+        self._points_by_rank[rank] += 1
         self._repeats[rank] = 0
         self._places[rank] = place
         if not unwinding:  # a program that has been mended does not unwind
@@ -113,7 +113,7 @@ class Controller(Scheduler):
             self.choices += 1
             chosen, since = next(iter(self._since.items()))
             if self.choices - since <= _PATIENCE and not self._is_polling:
-                chosen = self._choose(Moment(current, self._points[current], repeat))
+                chosen = self._choose(Moment(current, self._points_by_rank[current], repeat))
         ready.remove(chosen)
         del self._since[chosen]
         self._current, self._is_polling = chosen, False

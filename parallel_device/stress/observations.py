@@ -55,7 +55,8 @@ class Observations:
             for rank, count in enumerate(counts)
             for call in range(count)
         ]
-        for last in self.trial.injections[-1:]:
+        if self.trial.injections:
+            last = self.trial.injections[-1]
             after = last if last.rank == HOST else (last.step + 1,)
             points = [point for point in points if point > after]
         return sorted(points)

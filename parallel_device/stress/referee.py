@@ -44,7 +44,7 @@ class _Receive(Receive):
 class LateReferee(Observer):
     """The `Referee` and the `Matcher` of one step. Whoever has the turn uses it.
 
-    `misses` is the trial's. `pause(rank)` takes the turn from the calling device until
+    `misses` is `Trial.misses`. `pause(rank)` takes the turn from the calling device until
     `resume(rank)` or a stop.
     """
 
@@ -69,7 +69,7 @@ class LateReferee(Observer):
         self._unanswered: dict[Receive, Matching] = {}
         # The questions that may have options, oldest first. Receives from one source come before
         # the others, which then have all the more to choose from.
-        self._clear: dict[Question, None] = {}
+        self._sourced: dict[Question, None] = {}
         self._racy: dict[Question, None] = {}
         self._has_answered = False
         self._ending: list[int] = []  # the ranks that are about to return or fail
@@ -93,7 +93,7 @@ class LateReferee(Observer):
     def note_point(self) -> None:
         """A device is at a switching point. It may be in a loop that only an answer can end."""
         self._points += 1
-        if self._step.stopped or not (self._clear or self._racy):
+        if self._step.stopped or not (self._sourced or self._racy):
             self._answered_at = self._points
         elif self._points - self._answered_at > _MAX_HOLD:
             self._ask(at_rest=False)
@@ -104,13 +104,13 @@ class LateReferee(Observer):
 
     def meet(self, call: CallRecord, group: Group, offer: Offer) -> Operation[Any]:
         """Post one member's side of a collective."""
-        self._knowledge.get_on(call.rank)
+        self._knowledge.note_progress(call.rank)
         return self._matcher.meet(call, group, offer)
 
     def send(self, message: Message) -> Operation[None]:
         """Post a message."""
         knowledge, source = self._knowledge, message.source
-        knowledge.get_on(source)
+        knowledge.note_progress(source)
         send, sent = self._matcher.send(message), knowledge.latest[source]
         arrival = self._mail.add_message(message, sent)
         if message.to == source:  # it crosses no network
@@ -145,7 +145,7 @@ class LateReferee(Observer):
         self._controller.has_hidden_answers |= self._knowledge.has_given_up
         self._matcher.close()
         self._mail.close()
-        for holder in self._unanswered, self._clear, self._racy, self._knowledge.started:
+        for holder in self._unanswered, self._sourced, self._racy, self._knowledge.started:
             holder.clear()
 
     # As a referee
@@ -198,7 +198,7 @@ class LateReferee(Observer):
                 knowledge.notice(call.awaits)
 
     def on_return(self, rank: int, error: BaseException | None) -> None:
-        self._knowledge.get_on(rank)
+        self._knowledge.note_progress(rank)
         self._hold_ending(rank, error)
 
     # Asking
@@ -220,7 +220,7 @@ class LateReferee(Observer):
         if question is None:
             return False
         question.allow_miss(receive.call, question.held.pattern)
-        self._clear.pop(question, None)
+        self._sourced.pop(question, None)
         return self._await_answer(question) == MISS
 
     def _await_answer(self, question: Question) -> int:
@@ -240,16 +240,16 @@ class LateReferee(Observer):
                 if not question.may_be_withdrawn:
                     self._dismiss(question)
                 continue
-            is_clear = receive.source is not None and not question.may_be_withdrawn
-            is_forced = is_clear and receive.takes and not receive.call.started
+            has_source = receive.source is not None and not question.may_be_withdrawn
+            is_forced = has_source and receive.takes and not receive.call.started
             if is_forced and (source := next(question.options(), None)) is not None:
                 self._give(question, source, 0)
             else:
-                (self._clear if is_clear else self._racy)[question] = None
+                (self._sourced if has_source else self._racy)[question] = None
                 self._step.expect(receive.call.rank, held.number)  # so it is not deadlocked
 
     def _dismiss(self, question: Matching) -> None:
-        self._clear.pop(question, None)
+        self._sourced.pop(question, None)
         self._racy.pop(question, None)
         self._step.stop_expecting(question.call.rank, question.held.number)
 
@@ -257,7 +257,7 @@ class LateReferee(Observer):
 
     def _ask(self, at_rest: bool) -> bool:
         self._answered_at = self._points
-        choice = self._controller.answer(itertools.chain(self._clear, self._racy), at_rest)
+        choice = self._controller.answer(itertools.chain(self._sourced, self._racy), at_rest)
         if choice is not None:
             self._settle(*choice)
         return choice is not None

@@ -79,8 +79,8 @@ class Report:
         warnings: things that look risky, such as collectives that pair up from different lines.
         runs: how many runs were made, not counting those that confirm and shrink.
         seconds: how long it all took.
-        complete: whether an exhaustive search has left no outcome untried. If one has, a warning
-            says which limit ended it.
+        complete: whether an exhaustive search has left no outcome untried. If not, a warning
+            says why.
         assumptions: all that a complete search takes for granted.
     """
 

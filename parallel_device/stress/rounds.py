@@ -100,7 +100,8 @@ class Round:
             for trial in earlier:
                 run, failure = self._checker.check(trial)
                 yield run, failure, True
-                trials += self._next_faults(run) if failure is None else ()
+                if failure is None:
+                    trials += self._next_faults(run)
 
 
 class ExhaustiveRound(Round):
@@ -130,7 +131,8 @@ class ExhaustiveRound(Round):
             return
         yield from _in_turn(self._with_faults(), self._outcomes())
         if not self._kinds:
-            yield from self._other_misses() if self.has_waited and not self.gap else ()
+            if self.has_waited and not self.gap:
+                yield from self._other_misses()
             self.is_over = True
 
     def progress(self) -> str:

@@ -35,7 +35,10 @@ class Streak:
 
 
 class Knowledge:
-    """Of the devices of one step. Whoever has the turn uses it. `misses` is the trial's."""
+    """What the devices of one step know, and their polls in vain. Whoever has the turn uses it.
+
+    `misses` is `Trial.misses`.
+    """
 
     def __init__(self, step: Step, misses: int) -> None:
         self._step = step
@@ -62,7 +65,7 @@ class Knowledge:
         started = self.started.get(call)
         if started is None:
             self.learn(call.rank, event)
-            self.get_on(call.rank)
+            self.note_progress(call.rank)
         else:
             started.ended = event
             self.note_rival(started.watched, event)
@@ -98,7 +101,7 @@ class Knowledge:
         """A device has what it polled for."""
         self.streaks[rank] = Streak()
 
-    def get_on(self, rank: int) -> None:
+    def note_progress(self, rank: int) -> None:
         """A device does something other than poll."""
         streak = self.streaks[rank]
         if streak.misses:

@@ -2,8 +2,8 @@
 
 A receive takes the first to arrive of the messages that fit it and that no older receive takes.
 So all the others arrive after its message, and after each moment at which it was seen to have none.
-Those events are the receive's `barrier`. A message that nobody has taken yet counts as behind every
-barrier that it fits. That may refuse an answer for now, but it never leads into a dead end.
+Those events are the receive's `fence`. A message that nobody has taken yet counts as behind every
+fence that it fits. That may refuse an answer for now, but it never leads into a dead end.
 """
 
 import bisect
@@ -27,9 +27,9 @@ class Pattern:
     def __init__(self, sources: Collection[int]) -> None:
         self.sources = sources
         self.open: OrderedDict[Held, None] = OrderedDict()  # those without an answer, oldest first
-        # Of all, in order. Each barrier has the one before it among its causes.
+        # Of all, in order. Each fence has the one before it among its causes.
         self.numbers: list[int] = []
-        self.barriers: list[Event] = []
+        self.fences: list[Event] = []
         self.watched = 0  # the bits of their answers
         self.offered: dict[int, int] = {}  # by sender, those given when it had a message for them
 
@@ -42,13 +42,13 @@ class Held:
         self.posted = posted
         self.pattern = pattern
         self.number = number
-        self.barrier = Event(*pattern.barriers[-1:], is_open=True)  # until it has its answer
+        self.fence = Event(*pattern.fences[-1:], is_open=True)  # until it has its answer
         self.arrival: Arrival | None = None  # once it has its message
         self.bit = 0  # of its answer, if that is watched
 
     def put_after(self, event: Event) -> None:
         """At `event`, it had no message yet."""
-        (self.arrival or self.barrier).causes.append(event)
+        (self.arrival or self.fence).causes.append(event)
 
 
 class Channel:
@@ -79,8 +79,8 @@ class Arrival(Event):
         return self.number <= max(self.channel.reached, self.channel.known)
 
     def leads(self) -> Iterable[Event]:
-        barriers = self._mail.barriers(self.message) if self.message else ()
-        return [*super().leads(), *barriers]
+        fences = self._mail.fences(self.message) if self.message else ()
+        return [*super().leads(), *fences]
 
     def become_known(self) -> None:
         """Its receiver learns of it."""
@@ -120,7 +120,7 @@ class Mail:
         held = Held(receive, posted, pattern, next(self._numbers))
         pattern.open[held] = None
         pattern.numbers.append(held.number)
-        pattern.barriers.append(held.barrier)
+        pattern.fences.append(held.fence)
         return held
 
     def patterns(self, message: Message) -> Iterator[Pattern]:
@@ -134,11 +134,11 @@ class Mail:
         """The oldest open receive of each pattern that a message fits."""
         return [next(iter(pattern.open)) for pattern in self.patterns(message) if pattern.open]
 
-    def barriers(self, message: Message, taker: float = math.inf) -> Iterator[Event]:
+    def fences(self, message: Message, taker: float = math.inf) -> Iterator[Event]:
         """What a message must arrive after, if the receive of this number takes it."""
         for pattern in self.patterns(message):
             if count := bisect.bisect_right(pattern.numbers, taker):
-                yield pattern.barriers[count - 1]
+                yield pattern.fences[count - 1]
 
     def heads(self, held: Held) -> list[Arrival]:
         """Each sender's first untaken message that fits a receive, in the order of their sends."""
@@ -155,7 +155,7 @@ class Mail:
         assert head.message is not None
         if min(self.receives(head.message), key=_number) is not held:
             return False
-        causes = itertools.chain(head.causes, self.barriers(head.message, held.number))
+        causes = itertools.chain(head.causes, self.fences(head.message, held.number))
         has_rivals = len(awaited) > (head in awaited)
         return not (has_rivals and any_precedes(awaited, causes, skip=head))
 
@@ -167,15 +167,15 @@ class Mail:
         held.arrival = head
         head.channel.reached = max(head.channel.reached, head.number)
         if held.receive.takes:
-            head.causes += self.barriers(message, held.number)
+            head.causes += self.fences(message, held.number)
             head.message = None
             del self._arrivals[message]
         return message
 
     def end(self, held: Held, event: Event) -> None:
         """Settle that a receive is open until `event`."""
-        held.barrier.causes.append(event)
-        held.barrier.is_open = False
+        held.fence.causes.append(event)
+        held.fence.is_open = False
         del held.pattern.open[held]
 
     def close(self) -> None:
