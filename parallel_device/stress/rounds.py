@@ -25,6 +25,10 @@ _NO_WAIT = (
     "a long loop was taken to be a wait, but it ended by itself. For a proof, let it poll fewer "
     f"than {MAX_MISSES} times in a row"
 )
+_LONG_HOLD = (
+    "a device made thousands of calls while a receive or a poll was held back for a later sender. "
+    "For a proof, let it make fewer"
+)
 _ENDLESS = (
     f"it stopped at its limit of {MAX_DEPARTURES} late messages and missed polls in one run. Some "
     "loop goes on communicating until a message comes. For a proof, bound that loop"
@@ -183,7 +187,9 @@ class ExhaustiveRound(Round):
         self.has_waited |= run.seen.controller.has_waited
         if search.is_cut_short:
             self.gap = _ENDLESS
-        elif strategy.was_hurried or run.seen.controller.has_hidden_answers:
+        elif strategy.was_hurried:
+            self.gap = _LONG_HOLD
+        elif run.seen.controller.has_hidden_answers:
             self.gap = _NO_WAIT
         return run, None if strategy.is_redundant else self._checker.judge(run), counts
 

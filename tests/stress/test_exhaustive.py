@@ -244,6 +244,18 @@ def test_a_long_loop_that_was_no_wait_is_no_proof():
     assert (report.complete, "taken to be a wait" in report.warnings[0]) == (False, True)
 
 
+@pytest.mark.parametrize(("calls", "is_complete"), [(1500, True), (2500, False)])
+def test_a_receive_is_held_back_for_a_busy_sender_but_not_for_ever(calls, is_complete):
+    def step():
+        for _ in range(calls * (pdev.rank() == 2)):
+            pdev.check_cancelled()
+        return from_all()
+
+    report, results = search(step, 3)
+    assert (report.complete, (2, 1) in [each[0] for each in results]) == (is_complete, is_complete)
+    assert is_complete or "made thousands of calls" in report.warnings[0]
+
+
 def test_a_loop_that_polls_and_communicates_ends_the_search_unproved(monkeypatch):
     def step():
         summing = pdev.start(pdev.all_reduce, 1)
