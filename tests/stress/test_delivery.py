@@ -138,3 +138,17 @@ def test_polling_a_collective_whose_members_disagree_finds_the_mismatch(options)
 
     report = explore(lambda device: device.execute(step), devices=2, **options)
     assert [each.kind for each in report.failures] == ["mismatch"]
+
+
+@SEARCHES
+def test_a_failure_stops_a_sibling_that_would_run_for_ever(options):
+    def step():
+        if pdev.rank() == 0:
+            raise KeyError(pdev.recv())
+        pdev.send(1, 0)
+        while True:
+            pdev.check_cancelled()
+
+    options = options | {"runs": 3, "max_switches": 5000}
+    report = explore(lambda device: device.execute(step), devices=2, **options)
+    assert [type(each.error) for each in report.failures] == [KeyError]
