@@ -147,15 +147,16 @@ def cancelled_error(what: str, reason: object) -> CancelledError:
     return CancelledError(f"{what} was cancelled: {reason}")
 
 
-def chain(error: BaseException) -> Iterator[BaseException]:
-    """An error, and all that it was raised from or holds."""
+def chain(error: BaseException, *, contexts: bool = True) -> Iterator[BaseException]:
+    """An error, and all that it holds or was raised from. `contexts` adds those being handled."""
     seen, left = set(), [error]
     while left:
         each = left.pop()
         if id(each) not in seen:
             seen.add(id(each))
             yield each
-            left += (link for link in (each.__cause__, each.__context__) if link is not None)
+            links = each.__cause__, each.__context__ if contexts else None
+            left += (link for link in links if link is not None)
             left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
 
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from device_thread.errors import DeadlockError, FailedPreconditionError, MismatchError, brief, chain
+from device_thread.errors import DeadlockError, FailedPreconditionError, MismatchError, brief
 from parallel_device.runtime.failures import outcomes
 from parallel_device.simulation.faults import InjectedFault
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Shape
-from parallel_device.stress.report import Failure
+from parallel_device.stress.report import Failure, lets_out
 from parallel_device.stress.running import Run, Runner
 from parallel_device.stress.strategies import STRATEGIES
 from parallel_device.stress.trial import HOST, Seeded, Trial
@@ -146,7 +146,7 @@ class Checker:
 
     def _recovery(self, run: Run, plain: Run) -> Failure | None:
         if run.error is not None:
-            if any(isinstance(each, InjectedFault) for each in chain(run.error)):
+            if lets_out(run.error, InjectedFault):
                 return None
             outcome = f"raised {brief(run.error)}"
         elif plain.trial not in self._unrepeatable and (found := self._difference(plain, run)):

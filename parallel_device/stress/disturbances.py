@@ -14,7 +14,6 @@ from device_thread.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
     MismatchError,
-    chain,
 )
 from parallel_device import ParallelDevice, all_reduce
 from parallel_device.runtime.backend import Backend
@@ -22,6 +21,7 @@ from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.observer import Observer
 from parallel_device.runtime.step import Step, this_thread
 from parallel_device.runtime.threads import ThreadBackend
+from parallel_device.stress.report import lets_out
 from parallel_device.stress.trial import Layout
 
 CANCEL, TIMEOUT, RIVAL = "a cancellation", "a timeout", "a second host"
@@ -45,7 +45,7 @@ class Disturbance(Observer):
         """Whether `error` is the injected one, or came of it."""
         # Steps that wait behind one that timed out are cancelled.
         kinds = (self.injected, CancelledError) if self.injected else ()
-        return any(isinstance(each, kinds) for each in chain(error))
+        return lets_out(error, *kinds)
 
     def on_checkpoint(self, call: CallRecord, leaves: list[Any] | None) -> None:
         self._disturb()

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from device_thread.errors import printable
+from device_thread.errors import chain, printable
 from parallel_device.runtime.failures import outcomes as notes
 from parallel_device.runtime.failures import stacks
 from parallel_device.stress.trial import Kind
@@ -58,10 +58,12 @@ class Failure:
             )
         if not self.token:
             return f"There is no token. Search again with: {self.command}"
-        lines = ["It fails even when devices simply run in rank order."]
+        lines = []
         if self.steps:
             lines = ["To get there, devices run in rank order, each until it waits, except that:"]
             lines += ("  " + step.replace("\n", "\n  ") for step in self.steps)
+        elif self.confirmed:
+            lines = ["It fails even when devices simply run in rank order."]
         if not self.confirmed:
             lines.append(
                 "It did not come again on the same schedule, so the program also depends on "
@@ -122,6 +124,15 @@ def remarks(report: Report) -> list[str]:
         head = "The search is complete: it tried every outcome of matching. That is a proof only"
         paragraphs.append("\n  ".join([head, *report.assumptions]))
     return paragraphs
+
+
+def lets_out(error: BaseException, *injected: type[BaseException]) -> bool:
+    """Whether `error` is an injected failure, or names one as its cause.
+
+    Any other error from a handler is a bug in that handler. Only `sys.exit` cannot name a cause.
+    """
+    causes = chain(error, contexts=isinstance(error, SystemExit))
+    return any(isinstance(each, injected) for each in causes)
 
 
 def signature(failure: Failure) -> str:

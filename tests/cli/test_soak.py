@@ -60,6 +60,16 @@ def test_a_swallowed_error_is_caught(error):
     assert list(kinds(program)) == ["recovery"]
 
 
+def test_a_handler_that_crashes_is_caught():
+    def program(device):
+        try:
+            return plain(device)
+        except (pdev.CancelledError, pdev.DeadlineExceededError):
+            return device.recover()
+
+    assert "recover" in kinds(program)["error"]
+
+
 def test_memory_that_is_kept_is_caught_with_its_line():
     kept = []
     found = kinds(lambda device: kept.append(bytearray(50_000)))

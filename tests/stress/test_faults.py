@@ -1,6 +1,7 @@
 """Injected failures: in pairs, and in `save` and `load`."""
 
 import contextlib
+import sys
 
 import pytest
 
@@ -24,6 +25,31 @@ def test_each_further_fault_comes_in_a_later_step(faults, runs):
         faults=faults,
     )
     assert (report.ok, report.runs) == (True, runs)
+
+
+def wraps(device, error):
+    raise RuntimeError("training failed") from error
+
+
+@pytest.mark.parametrize(
+    ("handler", "kinds"),
+    [
+        (lambda device, error: device.recover(), ["recovery"]),
+        (lambda device, error: device.execute(pdev.recv), ["recovery"]),
+        (lambda device, error: sys.exit(1), []),
+        (wraps, []),
+    ],
+    ids=["crashes", "deadlocks", "exits", "wraps"],
+)
+def test_a_handler_that_fails_by_itself_has_not_let_the_fault_out(handler, kinds):
+    def program(device):
+        try:
+            device.execute(pdev.barrier)
+        except pdev.ParallelDeviceError as error:
+            handler(device, error)
+
+    report = explore(program, devices=2, runs=1, faults=True)
+    assert [each.kind for each in report.failures] == kinds
 
 
 def test_a_bug_in_the_second_recovery_takes_two_faults():
