@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from parallel_device.rules.rule import Offer
 from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.operation import Operation
 
@@ -27,6 +28,9 @@ class Observer:
 
     def on_checkpoint(self, call: CallRecord, leaves: list[Any] | None) -> None:
         """A device is at a cancellation point, with the leaves that it is about to send."""
+
+    def on_lend(self, call: CallRecord, offer: Offer) -> None:
+        """A started collective borrows the offer's arrays, until its wait returns."""
 
     def on_complete(self, operations: Sequence[Operation[Any]]) -> None:
         """These operations, of any devices, are about to be done."""

@@ -50,6 +50,7 @@ class Transfers(Transport):
         self.arriving: Flight | None = None  # of the message that is being handed to the mailboxes
 
     def apply(self, group: Group, offers: Sequence[Offer]) -> Jobs:
+        self.loans.before_collective(offers)
         if len(offers) < group.size:
             return self._world.alike_results.perform(group, offers)
         return super().apply(group, offers)
@@ -76,9 +77,7 @@ class Transfers(Transport):
         ]
         last = times.index(max(times))
         flight = Flight(times[last], started[last] or seats[last].as_latecomer(), plan=plan)
-        if any(offer.out is not None for offer in offers):
-            for call, offer in zip(calls, offers, strict=True):
-                self.loans.renew(call, offer)
+        self.loans.after_collective(offers)
         self._step.set_under_way(operations)
         with self._turns.lock:
             self._board(flight, operations)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from device_thread.errors import Cancelled, DeadlockError, InvalidArgumentError
+from parallel_device.rules.rule import Offer
 from parallel_device.runtime.clock import Clock, Wait
 from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.failures.records import CallRecord
@@ -189,9 +190,11 @@ class VirtualTime(Clock, Observer):
             seat.note_started(call, 1, self.turns.now)
         if call.started and call.rule is not None:
             self.transfers.started[call] = seat.as_latecomer()
-            self.transfers.loans.lend(call, leaves or [])
         elif call.awaits is not None and call.name.startswith("wait"):
             self.transfers.loans.take_back(call, self._step.topology.labels[call.rank])
+
+    def on_lend(self, call: CallRecord, offer: Offer) -> None:
+        self.transfers.loans.lend(call, offer)
 
     def on_complete(self, operations: Sequence[Operation[Any]]) -> None:
         with self.turns.lock:

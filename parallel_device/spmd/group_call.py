@@ -74,6 +74,9 @@ class GroupCall(Call):
         if interceptor is not None and not plain:
             return interceptor.meet(self, offer)
         self.checkpoint(offer.leaves)
+        if self.started:
+            for observer in self.member.step.observers:
+                observer.on_lend(self, offer)
         operation = self.matcher.meet(self, self.group, offer)
         if offer.rule.has_root and offer.rule.giver() is not None:
             return operation.then(lambda result: trees.restored(result, offer.reply))
@@ -95,6 +98,7 @@ class GroupCall(Call):
             )
             and self.label is None
             and Interceptor not in member.features
+            and not (self.started and step.observers)
         ):  # one leaf, with nothing to check
             self.rule, leaves = rule, [x]
             if step.observers or step.stopped or step.cancellation:  # or it does nothing

@@ -90,6 +90,20 @@ def test_the_device_and_its_calls_around_the_write_are_named(length):
     ) in str(failure.error)
 
 
+@pytest.mark.parametrize("writer", [0, 1])
+@pytest.mark.parametrize(("name", "has_out"), [("x", {0, 1}), ("x", {1}), ("out", {0, 1})])
+def test_filling_out_does_not_hide_a_change_to_a_lent_buffer(name, has_out, writer):
+    def step():
+        lent = {"x": np.ones(2), "out": np.zeros(2) if pdev.rank() in has_out else None}
+        summing = pdev.start(pdev.all_reduce, **lent)
+        lent[name] += pdev.rank() == writer
+        pdev.barrier()
+        summing.wait()
+
+    [failure] = explore(lambda device: device.execute(step), devices=2, exhaustive=True).failures
+    assert str(failure.error).startswith(f"{name} was changed before the wait for all_reduce")
+
+
 @pytest.mark.parametrize("name", ["x", "out"])
 def test_a_change_to_a_lent_buffer_is_found_even_if_its_error_is_caught(name):
     def step():
