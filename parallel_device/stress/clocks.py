@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from device_thread.errors import Cancelled, DeadlineExceededError
+from parallel_device.rules.rule import Offer
 from parallel_device.runtime.failures import stacks
 from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.operation import Operation
@@ -62,6 +63,10 @@ class StressClock(VirtualTime):
         self._note_call(call)
         self._seen.pass_point(call.rank, call, call.site)
         super().on_checkpoint(call, leaves)
+
+    def on_lend(self, call: CallRecord, offer: Offer) -> None:
+        self._seen.lent_out |= offer.out is not None
+        super().on_lend(call, offer)
 
     def on_call_end(self, call: CallRecord, error: BaseException | None) -> None:
         # Replay tokens count on a choice here, after every blocking receive.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.failures.stacks import Site, show
 from parallel_device.simulation.scheduler import Scheduler
+from parallel_device.stress.delivery.knowledge import Loops
 from parallel_device.stress.delivery.questions import Overtaking, Question
 from parallel_device.stress.strategies import Choice, Scripted, Situation, Strategy
 from parallel_device.stress.trial import HOST, Asked, Moment
@@ -54,8 +55,8 @@ class Controller(Scheduler):
         self.answers: list[tuple[Asked, int]] = []
         self.overtakings: list[tuple[int, Overtaking]] = []  # each with its step
         self.first_to_choose: CallRecord | None = None  # of the calls that were answered
-        self.has_waited = False  # a loop of polls was taken to be a wait
-        self.has_hidden_answers = False  # a loop has kept some answers from being offered
+        self.loops = Loops()
+        self.has_hurried_failure = False  # it ended a step while another device was still running
         self.calls = 0  # a checksum of the communication, which holds only within this process
         self.choices = 0
         self.steps = 0

@@ -24,7 +24,7 @@ _PARTS_A_JOB = 8
 
 
 class _Rival(enum.IntEnum):
-    """Who has seen one."""
+    """Which jobs have seen a rival to a fork's options."""
 
     NOBODY = 0
     THIS_JOB = 1
@@ -117,7 +117,10 @@ class Search:
 
 
 class Exhaustive(Scripted):
-    """The strategy of a search's current run."""
+    """The strategy of a search's current run.
+
+    Whoever has the turn writes to it and to the search. The exploring thread has both between runs.
+    """
 
     def __init__(self, search: Search) -> None:
         super().__init__((), ())

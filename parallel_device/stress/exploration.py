@@ -8,12 +8,11 @@ from typing import Literal, cast
 
 from device_thread import checks
 from parallel_device.host.progress import progress_bar
-from parallel_device.stress import telling, tokens
+from parallel_device.stress import caveats, telling, tokens
 from parallel_device.stress.checking import Checker
-from parallel_device.stress.delivery.knowledge import MAX_MISSES
 from parallel_device.stress.replaying import command_for, name_checksum, with_token
 from parallel_device.stress.report import Failure, Report, counted, signature
-from parallel_device.stress.rounds import NO_REPEAT, ExhaustiveRound, Round
+from parallel_device.stress.rounds import ExhaustiveRound, Round
 from parallel_device.stress.running import Program, Run, Runner
 from parallel_device.stress.settings import Sends, Settings
 from parallel_device.stress.shrinking import Shrinker
@@ -23,13 +22,6 @@ MAX_FAILURES = 10
 """An exploration ends early with so many distinct ones."""
 
 DeviceChoices = int | Mapping[str, int] | Iterable[int | Mapping[str, int]]
-
-_ASSUMPTIONS = (
-    "for these inputs and device counts",
-    "for devices that share no Python state",
-    "for the device that the program is given, and no other that it opens",
-)
-_POLLING = f"if a loop that has polled in vain {MAX_MISSES} times in a row does nothing but wait"
 
 
 def explore(
@@ -122,11 +114,12 @@ class Exploration:
         """What has been found."""
         rounds = list(self._exhausted)
         complete = len(rounds) == len(self._settings.layouts)
-        assumptions = list(_ASSUMPTIONS)
-        if self._settings.sends != "both":
-            assumptions.append(f"if every send is {self._settings.sends}")
-        if any(each.has_waited for each in rounds):
-            assumptions.append(_POLLING)
+        assumptions, sends = list(caveats.ALWAYS), self._settings.sends
+        if self._settings.faults:
+            assumptions.append(caveats.FAULTS.format(sends=sends.replace("both", "buffered")))
+        if sends != "both":
+            assumptions.append(f"if every send is {sends}")
+        assumptions += sorted({text for each in rounds for text in each.assumptions})
         return Report(
             list(self._failures.values()),
             list(self._warnings),
@@ -188,7 +181,7 @@ class Exploration:
         elif round_.gap:
             why = round_.gap
         elif not all(failure.confirmed for failure in self._failures.values()):
-            why = NO_REPEAT
+            why = caveats.NO_REPEAT
         else:
             self._exhausted.append(round_)
             return

@@ -27,6 +27,7 @@ class Observations:
         self.calls: list[list[int]] = []  # the cancellation points of each step, by rank
         self.host_calls: list[Injection] = []  # of `save` and `load`
         self.sent = False
+        self.lent_out = False  # it has started a collective with `out`
         self.has_choices = False  # it has made a call whose outcome can depend on arrivals
         self.crossed: dict[tuple[str, frozenset[stacks.Site | None]], None] = {}
         self.injected: list[tuple[Injection, str]] = []  # each failure so far, with its call

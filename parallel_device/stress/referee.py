@@ -63,7 +63,7 @@ class LateReferee(Observer):
         self._has_buffers = transport.buffer_messages > 0
         self._matcher = LocalMatcher(step, transport)
         self._mail = Mail(self._matcher.mailboxes)
-        self._knowledge = Knowledge(step, misses)
+        self._knowledge = Knowledge(step, misses, controller.loops)
         self._asked: Counter[int] = Counter()  # questions, by rank
         self._bits = (1 << place for place in itertools.count())
         self._unanswered: dict[Receive, Matching] = {}
@@ -98,7 +98,7 @@ class LateReferee(Observer):
         elif self._points - self._answered_at > _MAX_HOLD:
             self._ask(at_rest=False)
         if self._failed_at is not None and self._points - self._failed_at > _MAX_HOLD:
-            self._controller.has_hidden_answers |= self._let_end()
+            self._controller.has_hurried_failure |= self._let_end()
 
     # As a matcher
 
@@ -141,8 +141,6 @@ class LateReferee(Observer):
 
     def close(self) -> None:
         """The step is over. Let go of all that never matched."""
-        self._controller.has_waited |= self._knowledge.has_waited
-        self._controller.has_hidden_answers |= self._knowledge.has_given_up
         self._matcher.close()
         self._mail.close()
         for holder in self._unanswered, self._sourced, self._racy, self._knowledge.started:
@@ -193,7 +191,7 @@ class LateReferee(Observer):
             held = knowledge.started[call.awaits].held
             if call.name != "cancel":
                 knowledge.notice(call.awaits)
-            elif held is not None:  # it came too late, but it need not have
+            elif held is not None:  # the cancel failed, but an earlier one could have succeeded
                 knowledge.note_rival(held.bit, knowledge.latest[call.rank])
                 knowledge.notice(call.awaits)
 

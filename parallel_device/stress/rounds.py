@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from device_thread.errors import MismatchError
+from parallel_device.runtime.failures.stacks import Site
+from parallel_device.stress import caveats
 from parallel_device.stress.checking import Checker
 from parallel_device.stress.delivery.knowledge import MAX_MISSES
-from parallel_device.stress.exhaustive import MAX_DEPARTURES, Exhaustive, Search
+from parallel_device.stress.exhaustive import Exhaustive, Search
 from parallel_device.stress.report import Failure, counted
 from parallel_device.stress.running import Run
 from parallel_device.stress.settings import Settings
@@ -19,20 +21,6 @@ from parallel_device.stress.trial import Seeded, Trial
 
 Judged: TypeAlias = tuple[Run, Failure | None, bool]
 """A run, what is wrong with it, and whether it counts: other jobs may make the same one."""
-
-NO_REPEAT = "the program does not repeat itself"
-_NO_WAIT = (
-    "a long loop was taken to be a wait, but it ended by itself. For a proof, let it poll fewer "
-    f"than {MAX_MISSES} times in a row"
-)
-_LONG_HOLD = (
-    "a device made thousands of calls while a receive or a poll was held back for a later sender. "
-    "For a proof, let it make fewer"
-)
-_ENDLESS = (
-    f"it stopped at its limit of {MAX_DEPARTURES} late messages and missed polls in one run. Some "
-    "loop goes on communicating until a message comes. For a proof, bound that loop"
-)
 
 _OTHER_MISSES = 1, 2, 1000
 _TRUSTED_SHARE = 0.9  # an endless search seems to be nearly through all the time
@@ -47,7 +35,7 @@ class Round:
     def __init__(
         self, checker: Checker, settings: Settings, plain: Trial, share: tuple[int, int]
     ) -> None:
-        self.needs_buffers = False  # set once it is known, which leaves no point in going without
+        self.needs_buffers = False  # once set, no more runs are made with unbuffered sends
         self._checker = checker
         self._settings = settings
         self._plain = plain
@@ -117,27 +105,29 @@ class ExhaustiveRound(Round):
         super().__init__(checker, settings, plain, share)
         self.is_over = False  # it has no run left to make
         self.gap: str | None = None  # why it has left outcomes out, even so
-        self.has_waited = False  # it has taken a loop of polls for a wait
+        self.assumptions: set[str] = set()  # those that its runs have called for
         self._runs = 0
         self._search: Search | None = None
         # Whether sends are buffered, for the current search and for any that is still to come.
-        self._kinds = [True, False] if settings.sends == "both" else [plain.buffered]
+        self._buffering = [True, False] if settings.sends == "both" else [plain.buffered]
+        # For each line with a loop that was taken to be a wait, a trial that leads up to it.
+        self._ways_to_loops: dict[Site | None, Trial] = {}
 
     def __iter__(self) -> Iterator[Judged]:
-        reference = self._checker.plain_run(self._plain)
-        run, failure = self._checker.check(self._plain)
-        if _calls(run) != _calls(reference) and run.seen.hang is None:
-            failure = _no_repeat()
-        if failure is not None and failure.kind == "nondeterminism":
-            self.is_over, self.gap = True, NO_REPEAT
-        yield run, failure, self._job == 0 and (self.is_over or run.seen.hang is not None)
+        repeat = self._repeat()
+        self.is_over = self.gap is not None
+        yield repeat
         if self.is_over:
             return
         yield from _in_turn(self._with_faults(), self._outcomes())
-        if not self._kinds:
-            if self.has_waited and not self.gap:
-                yield from self._other_misses()
-            self.is_over = True
+        if self._buffering:
+            return
+        if self._ways_to_loops and not self.gap:
+            yield from self._other_misses()
+        # No run checks what another does after its last choice, so a change could have slipped in.
+        last = [] if self.gap else [self._repeat()]
+        self.is_over = True
+        yield from last
 
     def progress(self) -> str:
         """How far it has come."""
@@ -145,53 +135,86 @@ class ExhaustiveRound(Round):
         if self._settings.faults:
             text += " without a fault"
         if self._search is None:
-            return text
-        kind, share = "buffered" if self._kinds[0] else "unbuffered", self._search.share_done()
+            has_only_faults = self._settings.faults and not self._buffering
+            return f"{text}, with runs that have one still to go" if has_only_faults else text
+        kind, share = "buffered" if self._buffering[0] else "unbuffered", self._search.share_done()
         if share <= _TRUSTED_SHARE:
-            text += f", roughly {share:.0%} of the way through with {kind} sends"
-        return f"{text}, and with at least {self._search.ways_left():,} to go"
+            text += f", roughly {share:.0%} of the way through with {kind} sends, and"
+        return f"{text} with at least {self._search.ways_left():,} to go"
+
+    def _repeat(self) -> Judged:
+        """Make the plain run again. That counts only if it ends the search."""
+        reference = self._checker.plain_run(self._plain)
+        run, failure = self._checker.check(self._plain)
+        if _calls(run) != _calls(reference) and run.seen.hang is None:
+            failure = _no_repeat()
+        if failure is not None and failure.kind == "nondeterminism":
+            self.gap = caveats.NO_REPEAT
+        return run, failure, self._job == 0 and bool(self.gap or run.seen.hang)
 
     def _outcomes(self) -> Iterator[Judged]:
         limit, has_sent = len(range(self._job, self._settings.runs, self._jobs)), False
-        while self._kinds and self._runs < limit:
+        while self._buffering and self._runs < limit:
             self._search = self._search or Search(self._share)
             run, failure, counts = self._try_next(self._search)
             self._runs += counts
             has_sent |= run.seen.sent
-            if self.gap == NO_REPEAT:
-                self._kinds = []
+            if self.gap == caveats.NO_REPEAT:
+                self._buffering = []
             elif self._search.is_over:
-                self._search, self._kinds = None, self._kinds[1:] if has_sent else []
+                self._search, self._buffering = None, self._buffering[1:] if has_sent else []
             yield run, failure, counts
 
     def _other_misses(self) -> Iterator[Judged]:
-        """Test the belief that the loops which were taken to be waits do nothing but wait."""
-        for misses in _OTHER_MISSES:
-            run = self._checker.runner.run(replace(self._plain, late=True, misses=misses))
-            if run.seen.hang is None:  # or its loops are just slow, which shows nothing
-                if misses > MAX_MISSES and run.seen.controller.has_hidden_answers:
-                    self.gap = _NO_WAIT
-                yield run, self._checker.judge(run), True
+        """Test the belief that the loops which were taken to be waits do nothing but wait.
+
+        The plain answers come to most of them. Each of the others is reached as the search did.
+        """
+        way: Trial | None = replace(self._plain, late=True)
+        while way is not None:
+            for misses in _OTHER_MISSES:
+                run = self._checker.runner.run(replace(way, misses=misses))
+                if run.seen.hang is None:  # or its loops are just slow, which shows nothing
+                    if misses > MAX_MISSES and run.seen.controller.loops.has_given_up:
+                        self.gap = caveats.NO_WAIT
+                    yield run, self._checker.judge(run), True
+            for site in list(run.seen.controller.loops.firsts):
+                self._ways_to_loops.pop(site, None)
+            way = self._ways_to_loops.popitem()[1] if self._ways_to_loops else None
 
     def _try_next(self, search: Search) -> Judged:
         strategy = Exhaustive(search)
-        trial = replace(self._plain, buffered=self._kinds[0], late=True)
+        trial = replace(self._plain, buffered=self._buffering[0], late=True)
         run = self._checker.runner.run(trial, strategy=strategy)
-        run.trial = replace(trial, answers=tuple(strategy.departures.items()))
+        departures = strategy.departures.copy()  # after a hang, a device may still add to them
+        run.trial = replace(trial, answers=tuple(departures.items()))
         if run.seen.hang is not None:
             return run, self._checker.judge(run), True
         if strategy.has_strayed or len(strategy.questions) < len(search.forks):
-            self.gap = NO_REPEAT
+            self.gap = caveats.NO_REPEAT
             return run, _no_repeat(), True
         counts = search.advance(strategy.questions)
-        self.has_waited |= run.seen.controller.has_waited
+        self._note_assumptions(run)
         if search.is_cut_short:
-            self.gap = _ENDLESS
-        elif strategy.was_hurried:
-            self.gap = _LONG_HOLD
-        elif run.seen.controller.has_hidden_answers:
-            self.gap = _NO_WAIT
+            self.gap = caveats.ENDLESS
+        elif strategy.was_hurried or run.seen.controller.has_hurried_failure:
+            self.gap = caveats.LONG_HOLD
+        elif run.seen.controller.loops.has_given_up:
+            self.gap = caveats.NO_WAIT
         return run, None if strategy.is_redundant else self._checker.judge(run), counts
+
+    def _note_assumptions(self, run: Run) -> None:
+        loops, answers = run.seen.controller.loops, run.seen.controller.answers
+        is_needed = {
+            caveats.LENDING: run.seen.lent_out,
+            caveats.POLLING: loops.by_misses,
+            caveats.SLEEPING: loops.by_sleep,
+        }
+        self.assumptions.update(text for text in is_needed if is_needed[text])
+        for site, first in loops.firsts.items():
+            if site not in self._ways_to_loops:
+                before = [asked for asked, _ in answers].index(first)
+                self._ways_to_loops[site] = replace(run.trial, answers=tuple(answers[:before]))
 
 
 def _in_turn(*sources: Iterator[Judged]) -> Iterator[Judged]:
@@ -211,7 +234,7 @@ def _calls(run: Run) -> tuple[int, bool]:
 
 def _no_repeat() -> Failure:
     error = MismatchError(
-        f"{NO_REPEAT}: it made other calls in two runs of one schedule, so no search of it can be "
-        "complete. Look for an unseeded generator, a clock, or state that outlives a run."
+        f"{caveats.NO_REPEAT}: it made other calls in two runs of one schedule, so no search of it "
+        "can be complete. Look for an unseeded generator, a clock, or state that outlives a run."
     )
     return Failure("nondeterminism", error)

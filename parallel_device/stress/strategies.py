@@ -19,7 +19,7 @@ _AGEING = 0.01  # what a message gains in priority each time that it is passed o
 
 
 class Situation(NamedTuple):
-    """In which an answer is wanted."""
+    """How a run stands when an answer is wanted."""
 
     at_rest: bool  # no device can run
     calls: int  # a checksum of the run's communication so far

@@ -13,14 +13,15 @@ from parallel_device.stress.settings import Settings
 
 
 def search(step, devices, **options):
-    """The report, and what the devices returned in each run but the two plain ones."""
+    """The report, and what the devices returned in each run that it counts."""
     results = []
 
     def program(device):
         results.append(tuple(device.collect(step)))
 
     options = {"exhaustive": True, "sends": "buffered"} | options
-    return explore(program, devices=devices, **options), results[2:]
+    report = explore(program, devices=devices, **options)
+    return report, results[2:][: report.runs]
 
 
 def from_all():
@@ -222,6 +223,67 @@ def test_a_loop_that_was_taken_for_a_wait_is_also_tried_with_other_misses(
         replay(program, report.failures[0].token)
 
 
+def test_a_loop_that_only_a_late_message_leads_to_is_tried_with_other_misses_too():
+    def step():
+        order = from_all()
+        summing = pdev.start(pdev.all_reduce, 1)
+        assert order != (2, 1) or any(summing.done() for _ in range(30))
+        summing.wait()
+
+    def program(device):
+        device.execute(step)
+
+    report = explore(program, devices=3, exhaustive=True, sends="buffered")
+    assert not report.complete
+    with pytest.raises(AssertionError):
+        replay(program, report.failures[0].token)
+
+
+def test_a_loop_that_falls_back_on_wait_any_has_given_up():
+    def step():
+        if pdev.rank():
+            return pdev.send(1, 0)
+        receives = [pdev.start(pdev.recv, source) for source in (1, 2)]
+        if not any(receives[0].done() for _ in range(30)):
+            pdev.wait_any(receives)
+        return [each.wait() for each in receives]
+
+    report, _ = search(step, 3)
+    assert (report.complete, "taken to be a wait" in report.warnings[0]) == (False, True)
+
+
+def test_a_proof_says_that_it_took_a_sleeping_loop_for_a_wait():
+    report = explore(lambda d: d.execute(polls_a_probe, timeout=60), devices=2, exhaustive=True)
+    assert "slept for a hundredth of the timeout" in report.assumptions[-1]
+    assert "20 times" not in str(report)
+
+
+@pytest.mark.parametrize("out", [None, np.zeros(1)])
+def test_a_proof_says_that_it_rests_on_no_read_of_a_lent_out(out):
+    def step():
+        pdev.start(pdev.all_reduce, np.ones(1), out=out if pdev.rank() else None).wait()
+
+    report, _ = search(step, 2)
+    assert (report.complete, "reads the out" in str(report)) == (True, out is not None)
+
+
+@pytest.mark.parametrize(("sends", "tried"), [("both", "buffered"), ("unbuffered", "unbuffered")])
+def test_a_proof_says_how_little_it_varied_after_a_fault(sends, tried):
+    report, _ = search(pdev.barrier, 2, faults=True, sends=sends)
+    assert f"Those with one were made in rank order, with sends {tried}" in str(report)
+
+
+def test_a_busy_device_that_hurries_a_failure_is_not_called_a_polling_loop():
+    def step():
+        if pdev.rank() == 0:
+            raise KeyError(pdev.recv())
+        pdev.send(1, 0)
+        for _ in range(2500):
+            pdev.sleep(0)
+
+    assert "made thousands of calls" in search(step, 2, sends="unbuffered")[0].warnings[0]
+
+
 def test_faults_do_not_keep_the_search_waiting():
     def program(device):
         for _ in range(5):
@@ -309,6 +371,20 @@ def test_a_program_that_does_not_repeat_itself_is_told_so(how, changes_after):
     assert (report.ok, report.complete) == (False, False)
     assert report.warnings[0].endswith("the program does not repeat itself")
     assert "state that outlives a run" in str(report.failures[0])
+
+
+def test_a_program_that_changes_after_its_last_choice_is_not_proved():
+    runs = itertools.count()
+
+    def program(device):
+        device.collect(from_all)
+        if next(runs) >= 2:
+            device.execute(pdev.barrier)
+
+    report = explore(program, devices=3, exhaustive=True)
+    assert (report.ok, report.complete) == (False, False)
+    assert report.warnings[0].endswith("the program does not repeat itself")
+    assert "simply run in rank order" not in str(report)
 
 
 def test_a_failure_of_a_search_is_shrunk_and_replays():

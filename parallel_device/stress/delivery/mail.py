@@ -27,11 +27,12 @@ class Pattern:
     def __init__(self, sources: Collection[int]) -> None:
         self.sources = sources
         self.open: OrderedDict[Held, None] = OrderedDict()  # those without an answer, oldest first
-        # Of all, in order. Each fence has the one before it among its causes.
+        # These two cover all its receives, in order. Each fence is among the causes of the next.
         self.numbers: list[int] = []
         self.fences: list[Event] = []
         self.watched = 0  # the bits of their answers
-        self.offered: dict[int, int] = {}  # by sender, those given when it had a message for them
+        # By sender, the bits of the answers for which it already had a message on offer.
+        self.offered: dict[int, int] = {}
 
 
 class Held:

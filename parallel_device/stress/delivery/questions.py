@@ -43,7 +43,7 @@ class Question(ABC):
         self.call, self._sought = call, (call.site, sought)
         self._streak = self._knowledge.streaks[call.rank]
         self.is_repeat = self._sought in self._streak.misses
-        self.is_waiting = self._knowledge.is_waiting(call.rank, self._sought)
+        self.is_waiting = self._knowledge.is_waiting(call, self._sought)
 
     @property
     def is_idle(self) -> bool:
@@ -78,9 +78,9 @@ class Question(ABC):
         """Take an answer. `bit` marks all that follows from it, if it is watched."""
         self.answer, self._bit = answer, bit
         if answer == MISS:
-            self._knowledge.miss(self.call.rank, self._sought)
+            self._knowledge.miss(self.call, self.asked, self._sought)
         elif self._sought is not None:
-            self._knowledge.hit(self.call.rank)
+            self._knowledge.hit(self.call.rank, self._sought)
 
     @abstractmethod
     def may_miss(self) -> bool:
@@ -188,7 +188,7 @@ class Poll(Question):
                 break
             started.watched |= bit
         if answer != MISS:
-            knowledge.hit(self.call.rank)
+            knowledge.note_progress(self.call.rank)
             knowledge.notice(operations[answer].call)
         now = knowledge.learn(self.call.rank, bit=bit)
         for held in filter(None, map(self._held, passed)):
