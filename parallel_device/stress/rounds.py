@@ -114,20 +114,19 @@ class ExhaustiveRound(Round):
         self._ways_to_loops: dict[Site | None, Trial] = {}
 
     def __iter__(self) -> Iterator[Judged]:
-        repeat = self._repeat()
-        self.is_over = self.gap is not None
-        yield repeat
-        if self.is_over:
-            return
-        yield from _in_turn(self._with_faults(), self._outcomes())
-        if self._buffering:
-            return
-        if self._ways_to_loops and not self.gap:
-            yield from self._other_misses()
-        # No run checks what another does after its last choice, so a change could have slipped in.
-        last = [] if self.gap else [self._repeat()]
-        self.is_over = True
-        yield from last
+        has_failed = False
+        for run, failure, counts in self._all_runs():
+            # A program that does not repeat itself would be blamed for the wrong thing.
+            if failure is not None and not has_failed and run.seen.hang is None:
+                has_failed = True
+                if repeat := self._failure_to_repeat():
+                    yield repeat
+                    return
+            yield run, failure, counts
+        # This comes last, since a change after a run's last choice shows in no other way.
+        if repeat := self._failure_to_repeat():
+            yield repeat
+        self.is_over = not self._buffering
 
     def progress(self) -> str:
         """How far it has come."""
@@ -142,15 +141,23 @@ class ExhaustiveRound(Round):
             text += f", roughly {share:.0%} of the way through with {kind} sends, and"
         return f"{text} with at least {self._search.ways_left():,} to go"
 
-    def _repeat(self) -> Judged:
-        """Make the plain run again. That counts only if it ends the search."""
+    def _all_runs(self) -> Iterator[Judged]:
+        plain = self._checker.plain_run(self._plain)
+        yield plain, self._checker.judge(plain), self._job == 0 and plain.seen.hang is not None
+        yield from _in_turn(self._with_faults(), self._outcomes())
+        if self._ways_to_loops and not self._buffering and not self.gap:
+            yield from self._other_misses()
+
+    def _failure_to_repeat(self) -> Judged | None:
+        """Make the plain run again. If it differs, the search is over."""
         reference = self._checker.plain_run(self._plain)
         run, failure = self._checker.check(self._plain)
         if _calls(run) != _calls(reference) and run.seen.hang is None:
             failure = _no_repeat()
-        if failure is not None and failure.kind == "nondeterminism":
-            self.gap = caveats.NO_REPEAT
-        return run, failure, self._job == 0 and bool(self.gap or run.seen.hang)
+        if failure is None or failure.kind not in ("nondeterminism", "hang"):
+            return None
+        self.is_over, self.gap, self._buffering = True, caveats.NO_REPEAT, []
+        return run, failure, self._job == 0
 
     def _outcomes(self) -> Iterator[Judged]:
         limit, has_sent = len(range(self._job, self._settings.runs, self._jobs)), False

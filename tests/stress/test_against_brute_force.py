@@ -9,8 +9,6 @@ from parallel_device.stress.exploration import Exploration
 from parallel_device.stress.settings import Settings
 from tests.stress import brute_force
 
-PLAIN_RUNS = 2  # with which a search begins
-
 
 def recording(lists, outcomes):
     def program(device):
@@ -33,7 +31,8 @@ def reached(lists, sends, **options):
 def check(seed, sends):
     lists = brute_force.program(seed)
     possible = brute_force.outcomes(lists, sends == "buffered")
-    assert set(reached(lists, sends, exhaustive=True)[PLAIN_RUNS:]) == possible, seed
+    searched = reached(lists, sends, exhaustive=True)[1:-1]  # it has a plain run at each end
+    assert set(searched) == possible, seed
     assert set(reached(lists, sends, runs=3)) <= possible, seed
 
 

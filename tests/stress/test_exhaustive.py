@@ -13,15 +13,14 @@ from parallel_device.stress.settings import Settings
 
 
 def search(step, devices, **options):
-    """The report, and what the devices returned in each run that it counts."""
+    """The report, and what the devices returned in each run but the plain ones at either end."""
     results = []
 
     def program(device):
         results.append(tuple(device.collect(step)))
 
     options = {"exhaustive": True, "sends": "buffered"} | options
-    report = explore(program, devices=devices, **options)
-    return report, results[2:][: report.runs]
+    return explore(program, devices=devices, **options), results[1:-1]
 
 
 def from_all():
