@@ -155,7 +155,7 @@ def chain(error: BaseException, *, contexts: bool = True) -> Iterator[BaseExcept
         if id(each) not in seen:
             seen.add(id(each))
             yield each
-            links = each.__cause__, each.__context__ if contexts else None
+            links = each.__cause__, (each.__context__ if contexts else None)
             left += (link for link in links if link is not None)
             left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
 

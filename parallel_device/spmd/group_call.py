@@ -98,7 +98,7 @@ class GroupCall(Call):
             )
             and self.label is None
             and Interceptor not in member.features
-            and not (self.started and step.observers)
+            and not (self.started and step.observers)  # `meet` tells them of the loan
         ):  # one leaf, with nothing to check
             self.rule, leaves = rule, [x]
             if step.observers or step.stopped or step.cancellation:  # or it does nothing

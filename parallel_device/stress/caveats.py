@@ -11,6 +11,7 @@ ALWAYS = (
     "for the device that the program is given, and no other that it opens",
 )
 FAULTS = "for runs without a fault. Those with one were made in rank order, with sends {sends}"
+SENDS = "if every send is {sends}"
 LENDING = "if no device reads the out of a started collective before its wait"
 POLLING = f"if a loop that has polled in vain {MAX_MISSES} times in a row does nothing but wait"
 SLEEPING = "if a polling loop that has slept for a hundredth of the timeout does nothing but wait"

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from device_thread.errors import DeadlockError, FailedPreconditionError, MismatchError, brief
+from device_thread.errors import DeadlockError, FailedPreconditionError, MismatchError, brief, chain
 from parallel_device.runtime.failures import outcomes
 from parallel_device.simulation.faults import InjectedFault
 from parallel_device.stress import comparing
 from parallel_device.stress.controller import Shape
-from parallel_device.stress.report import Failure, lets_out
+from parallel_device.stress.report import Failure
 from parallel_device.stress.running import Run, Runner
 from parallel_device.stress.strategies import STRATEGIES
 from parallel_device.stress.trial import HOST, Seeded, Trial
@@ -168,3 +168,12 @@ class Checker:
         if a.result is None or b.result is None:
             return None
         return comparing.difference(a.result, b.result, close=close)
+
+
+def lets_out(error: BaseException, *injected: type[BaseException]) -> bool:
+    """Whether `error` is an injected failure, or names one as its cause.
+
+    Any other error from a handler is a bug in that handler. Only `sys.exit` cannot name a cause.
+    """
+    causes = chain(error, contexts=isinstance(error, SystemExit))
+    return any(isinstance(each, injected) for each in causes)

@@ -56,7 +56,7 @@ class Controller(Scheduler):
         self.overtakings: list[tuple[int, Overtaking]] = []  # each with its step
         self.first_to_choose: CallRecord | None = None  # of the calls that were answered
         self.loops = Loops()
-        self.has_hurried_failure = False  # it ended a step while another device was still running
+        self.has_hurried_failure = False  # a failure ended its step before all rivals could show
         self.calls = 0  # a checksum of the communication, which holds only within this process
         self.choices = 0
         self.steps = 0

@@ -21,7 +21,7 @@ from parallel_device.runtime.failures.records import CallRecord
 from parallel_device.runtime.observer import Observer
 from parallel_device.runtime.step import Step, this_thread
 from parallel_device.runtime.threads import ThreadBackend
-from parallel_device.stress.report import lets_out
+from parallel_device.stress.checking import lets_out
 from parallel_device.stress.trial import Layout
 
 CANCEL, TIMEOUT, RIVAL = "a cancellation", "a timeout", "a second host"

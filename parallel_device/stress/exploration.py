@@ -116,9 +116,11 @@ class Exploration:
         complete = len(rounds) == len(self._settings.layouts)
         assumptions, sends = list(caveats.ALWAYS), self._settings.sends
         if self._settings.faults:
-            assumptions.append(caveats.FAULTS.format(sends=sends.replace("both", "buffered")))
+            assumptions.append(
+                caveats.FAULTS.format(sends="buffered" if sends == "both" else sends)
+            )
         if sends != "both":
-            assumptions.append(f"if every send is {sends}")
+            assumptions.append(caveats.SENDS.format(sends=sends))
         assumptions += sorted({text for each in rounds for text in each.assumptions})
         return Report(
             list(self._failures.values()),

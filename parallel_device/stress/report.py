@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from device_thread.errors import chain, printable
+from device_thread.errors import printable
 from parallel_device.runtime.failures import outcomes as notes
 from parallel_device.runtime.failures import stacks
 from parallel_device.stress.trial import Kind
@@ -124,15 +124,6 @@ def remarks(report: Report) -> list[str]:
         head = "The search is complete: it tried every outcome of matching. That is a proof only"
         paragraphs.append("\n  ".join([head, *report.assumptions]))
     return paragraphs
-
-
-def lets_out(error: BaseException, *injected: type[BaseException]) -> bool:
-    """Whether `error` is an injected failure, or names one as its cause.
-
-    Any other error from a handler is a bug in that handler. Only `sys.exit` cannot name a cause.
-    """
-    causes = chain(error, contexts=isinstance(error, SystemExit))
-    return any(isinstance(each, injected) for each in causes)
 
 
 def signature(failure: Failure) -> str:

@@ -35,7 +35,7 @@ class Round:
     def __init__(
         self, checker: Checker, settings: Settings, plain: Trial, share: tuple[int, int]
     ) -> None:
-        self.needs_buffers = False  # once set, no more runs are made with unbuffered sends
+        self.needs_buffers = False  # once set, a sample of both kinds of sends keeps to buffered
         self._checker = checker
         self._settings = settings
         self._plain = plain
@@ -123,10 +123,10 @@ class ExhaustiveRound(Round):
                     yield repeat
                     return
             yield run, failure, counts
+        self.is_over = not self._buffering
         # This comes last, since a change after a run's last choice shows in no other way.
         if repeat := self._failure_to_repeat():
             yield repeat
-        self.is_over = not self._buffering
 
     def progress(self) -> str:
         """How far it has come."""
@@ -156,7 +156,7 @@ class ExhaustiveRound(Round):
             failure = _no_repeat()
         if failure is None or failure.kind not in ("nondeterminism", "hang"):
             return None
-        self.is_over, self.gap, self._buffering = True, caveats.NO_REPEAT, []
+        self.is_over, self.gap = True, caveats.NO_REPEAT
         return run, failure, self._job == 0
 
     def _outcomes(self) -> Iterator[Judged]:
@@ -175,7 +175,8 @@ class ExhaustiveRound(Round):
     def _other_misses(self) -> Iterator[Judged]:
         """Test the belief that the loops which were taken to be waits do nothing but wait.
 
-        The plain answers come to most of them. Each of the others is reached as the search did.
+        Runs from the start reach most of them. For each of the others, the search's answers are
+        repeated up to its first poll.
         """
         way: Trial | None = replace(self._plain, late=True)
         while way is not None:

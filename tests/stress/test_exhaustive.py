@@ -8,7 +8,10 @@ import pytest
 import parallel_device as pdev
 from parallel_device.runtime.matching.transport import Transport
 from parallel_device.stress import explore, replay
+from parallel_device.stress.checking import Checker
 from parallel_device.stress.exploration import Exploration
+from parallel_device.stress.rounds import ExhaustiveRound
+from parallel_device.stress.running import Runner
 from parallel_device.stress.settings import Settings
 
 
@@ -99,6 +102,14 @@ def test_a_search_that_cannot_finish_says_how_far_it_got():
     assert search(from_all, 4, runs=6)[0].assumptions[-1] == "if every send is buffered"
     assert not search(from_all, 4, runs=6, sends="both")[0].complete
     assert not search(from_all, (3, 5), runs=6)[0].complete
+
+
+def test_a_search_says_when_only_runs_with_faults_are_left():
+    settings = Settings.checked(4, None, 0, 1, "calls", False, None, 9999, 20, True, "buffered")
+    with Runner(lambda device: device.execute(pdev.barrier), 9999, 20) as runner:
+        round_ = ExhaustiveRound(Checker(runner, False), settings, settings.plain(4), (0, 1))
+        list(itertools.islice(round_, 3))  # the plain run, one fault, and the only outcome
+    assert round_.progress() == "after 1 run without a fault, with runs that have one still to go"
 
 
 def test_a_duration_or_a_hang_ends_a_search():

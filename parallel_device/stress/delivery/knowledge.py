@@ -41,7 +41,8 @@ class Streak:
 class Loops:
     """The loops of polls that one run has taken to be waits. Whoever has the turn writes to it."""
 
-    firsts: dict[Site | None, Asked] = field(default_factory=dict)  # each line's first miss
+    # By the line of each such loop, the poll with which its device began to miss.
+    firsts: dict[Site | None, Asked] = field(default_factory=dict)
     by_misses: bool = False  # some loop has reached the limit on misses
     by_sleep: bool = False  # some loop has reached the limit on sleep
     has_given_up: bool = False  # some loop has then ended without what it polled for
