@@ -1,6 +1,7 @@
 """Choosing what `run` runs on: threads, or MPI processes."""
 
 import argparse
+import shlex
 
 from parallel_device import InvalidArgumentError, ParallelDevice
 from parallel_device.cli import programs, values
@@ -42,7 +43,7 @@ def _on_threads(options: argparse.Namespace) -> tuple[Program, ParallelDevice]:
     for name in "hosts", "launcher", "address":
         if getattr(options, name) is not None:
             raise UsageError(f"argument --{name}: it is for MPI. Add --backend mpi.")
-    program = programs.load(options.program, options.arguments)
+    program = programs.load(options)
     try:
         return program, ParallelDevice(options.devices)
     except InvalidArgumentError as error:
@@ -50,6 +51,11 @@ def _on_threads(options: argparse.Namespace) -> tuple[Program, ParallelDevice]:
 
 
 def _on_mpi(options: argparse.Namespace) -> tuple[Program, ParallelDevice]:
+    if options.mpi4py:
+        raise UsageError(
+            "argument --backend: --mpi4py runs its ranks on this machine, without MPI. Leave out "
+            f"--backend mpi, or use MPI itself: mpiexec python {shlex.quote(options.program)}"
+        )
     try:
         from parallel_device.mpi import MpiDevice
     except ImportError as error:
@@ -58,7 +64,7 @@ def _on_mpi(options: argparse.Namespace) -> tuple[Program, ParallelDevice]:
 
     # The program's functions travel as a script's do. Were workers to import it, each would run
     # its top level again, without its arguments, and miss what `main` has set in its globals.
-    program = programs.load(options.program, options.arguments, register_pickle_by_value)
+    program = programs.load(options, register_pickle_by_value)
     try:
         return program, MpiDevice(
             options.devices, hosts=options.hosts, launcher=options.launcher, address=options.address

@@ -33,7 +33,7 @@ def _perform(options: argparse.Namespace) -> Status:
         logger.enable("device_thread")
     try:
         outputs.refuse_overwriting(options)
-        with outputs.ending_at_a_closed_pipe():
+        with outputs.ending_at_a_closed_pipe(), failures.telling_of_exits():
             _SUBCOMMANDS[options.subcommand].perform(options)
     except UsageError as error:
         print(printable(f"parallel-device: {error}"), file=sys.stderr)
@@ -67,6 +67,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
             subparser.epilog = "Whatever follows -- is the program's own sys.argv."
             subparser.add_argument(
                 "program", help="file.py or package.module, with :name if the function is not main"
+            )
+            subparser.add_argument(
+                "--mpi4py",
+                action="store_true",
+                help="the program is written for mpi4py, and runs as __main__ on every rank",
             )
         module.add_arguments(subparser)
         subparser.add_argument(

@@ -1,35 +1,46 @@
 """Finding and loading a program: a function that takes a device."""
 
+import argparse
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias
 
-from parallel_device import ParallelDevice
+from parallel_device import ParallelDevice, ParallelDeviceError
+from parallel_device.cli import failures
 from parallel_device.cli.failures import UsageError
+from parallel_device.compat import mpi4py_program
 
 Program: TypeAlias = Callable[[ParallelDevice], object]
 
+_FOR_MPI4PY = "To run a program that is written for mpi4py, add --mpi4py."
+
 
 def load(
-    target: str,
-    arguments: Sequence[str],
-    on_module: Callable[[ModuleType], object] = lambda _: None,
+    options: argparse.Namespace, on_module: Callable[[ModuleType], object] = lambda _: None
 ) -> Program:
-    """Load `file.py[:name]` or `package.module[:name]`, with `arguments` as its `sys.argv`.
+    """Load the `file.py[:name]` or `package.module[:name]` of a command, and set its `sys.argv`.
 
     What the program's own top level raises is passed on, since that is no mistake of usage.
     `on_module` is called with the loaded module.
     """
-    source, name = _split(target)
-    sys.argv = [source, *arguments]
-    module = _load_module(source) if _is_module(source) else _load_file(source)
+    if options.mpi4py:
+        return _of_mpi4py(options)
+    source, name = _split(options.program)
+    sys.argv = [source, *options.arguments]
+    try:
+        module = _load_module(source) if _is_module(source) else _load_file(source)
+    except ModuleNotFoundError as error:
+        if error.name == "mpi4py":
+            error.add_note(_FOR_MPI4PY)
+        raise
     on_module(module)
     return _function(module, source, name)
 
@@ -45,6 +56,15 @@ def file_of(target: str) -> str:
             return source
         folders, file = list(spec.submodule_search_locations or ()), spec.origin
     return file or source
+
+
+def _of_mpi4py(options: argparse.Namespace) -> Program:
+    warnings.showwarning = failures.show_warning  # type: ignore[assignment]
+    compare = getattr(options, "compare_output", False)
+    try:
+        return mpi4py_program(options.program, options.arguments, compare_output=compare)
+    except ParallelDeviceError as error:
+        raise UsageError(str(error)) from None
 
 
 def _split(target: str) -> tuple[str, str]:
@@ -114,6 +134,7 @@ def _function(module: ModuleType, source: str, name: str) -> Program:
         raise UsageError(
             f"{source} has no function {name!r}. Define `def {name or 'main'}(device):`"
             + (f", or pick one of {', '.join(own)} with {source}:NAME." if own else ".")
+            + f" {_FOR_MPI4PY}" * ("mpi4py.MPI" in sys.modules)
         )
     lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
     if any(test(function) for test in lazy):

@@ -58,8 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--compute",
         choices=("declared", "measured"),
-        default="declared",
-        help="charge phantoms and pdev.work (the default), or CPU time too",
+        help="charge phantoms and pdev.work (the default), or CPU time too (the default with "
+        "--mpi4py)",
     )
     add("--seed", type=values.seed, default=0, metavar="N", help="fix pdev.rng() (default: 0)")
     add(
@@ -88,6 +88,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def perform(options: argparse.Namespace) -> None:
     """Simulate the program for each value of `--devices`, and report."""
+    options.compute = options.compute or ("measured" if options.mpi4py else "declared")
+    if options.mpi4py and options.alike:
+        raise UsageError("argument --alike: every rank of an mpi4py program runs. Leave it out.")
     for devices in options.devices:
         with _blaming("--alike" if options.alike else "--devices"):
             topology = topology_of(devices, _alike(options, devices))
@@ -155,7 +158,7 @@ def _simulate(
     if options.verbose:  # again, since this may be a new process
         logger.enable("parallel_device")
         logger.enable("device_thread")
-    program = programs.load(options.program, options.arguments)
+    program = programs.load(options)
     device = Simulator(
         devices,
         alike=_alike(options, devices),
@@ -170,7 +173,7 @@ def _simulate(
         with contextlib.ExitStack() as tracing, device:  # the device closes first, as in `run`
             if trace:
                 tracing.enter_context(device.trace(trace))
-            with outputs.ending_at_a_closed_pipe():
+            with outputs.ending_at_a_closed_pipe(), failures.telling_of_exits():
                 program(device)
     except SystemExit as exit:
         if exit.code not in (None, 0):
@@ -221,7 +224,8 @@ def _notes(options: argparse.Namespace, runs: Sequence[scaling.Run]) -> Iterator
     if options.cluster is None:
         yield "No cluster, so transfers and work(flops=...) take no time. Give --cluster FILE."
     computed = any(device["compute"] for run in runs for device in run.report["devices"])
-    if options.compute == "declared" and not computed and not all(run.error for run in runs):
+    is_unmeant = options.compute == "declared" and not options.mpi4py and not computed
+    if is_unmeant and not all(run.error for run in runs):
         yield "No compute time was declared. Call pdev.work(...), or give --compute measured."
 
 

@@ -68,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="switch devices at the library's calls (the default), or between lines too",
     )
     flag("--same-across-devices", help="the result must be close to the one on one device")
+    flag("--compare-output", help="with --mpi4py, each rank must print the same in every run")
     seconds("--duration", help="begin no run after this time")
     count("--max-switches", default=1_000_000, help="more in a run is a hang (default: 1000000)")
     seconds("--max-seconds", default=10.0, help="a longer run is a hang (default: 10)")
@@ -89,6 +90,7 @@ def spell_out(words: list[str]) -> list[str]:
 
 def perform(options: argparse.Namespace) -> None:
     """Search or replay, and report."""
+    _check_for_mpi4py(options)
     began, junit = time.monotonic(), _junit_path(options.junit)
     with outputs.json_output() if options.json else contextlib.nullcontext(sys.stdout) as output:
         report, interrupted = _search(options) if options.replay is None else _replay(options)
@@ -107,6 +109,21 @@ def perform(options: argparse.Namespace) -> None:
                 _write_junit(junit, findings.as_junit(report, interrupted, options.program))
     if status:
         raise SystemExit(status)
+
+
+def _check_for_mpi4py(options: argparse.Namespace) -> None:
+    if options.compare_output and not options.mpi4py:
+        raise UsageError(
+            "argument --compare-output: it is for --mpi4py. Other programs are compared by what "
+            "they return."
+        )
+    if options.mpi4py and (
+        options.faults or options.preempt != "calls" or options.same_across_devices
+    ):
+        raise UsageError(
+            "--faults, --preempt and --same-across-devices are not for --mpi4py, whose ranks "
+            "retry nothing, share nothing and return nothing. Leave them out."
+        )
 
 
 def _search(options: argparse.Namespace) -> tuple[Report, bool]:
@@ -175,7 +192,7 @@ def _prepare(
     command: str,
 ) -> jobs.Search:
     """One job's search, made in its own process."""
-    program = programs.load(options.program, options.arguments)
+    program = programs.load(options)
     if options.real:
         return Soak(program, settings, command, share)
     return Exploration(program, settings, _replay_command(options, launcher), share)
@@ -188,7 +205,7 @@ def _replay(options: argparse.Namespace) -> tuple[Report, bool]:
     except InvalidArgumentError as error:
         raise UsageError(f"argument --replay: {error}") from None
     command = _replay_command(options, _launcher()[0])
-    program = programs.load(options.program, options.arguments)
+    program = programs.load(options)
     try:
         failure = reproduce(program, options.replay, command)
     except KeyboardInterrupt:
@@ -204,7 +221,9 @@ def _replay(options: argparse.Namespace) -> tuple[Report, bool]:
 
 def _replay_command(options: argparse.Namespace, launcher: list[str]) -> Callable[[str], str]:
     own = ["--", *options.arguments] if options.arguments else []
-    return lambda token: shlex.join([*launcher, "stress", options.program, "--replay", token, *own])
+    flags = ["--mpi4py"] * options.mpi4py + ["--compare-output"] * options.compare_output
+    start = [*launcher, "stress", options.program, *flags]
+    return lambda token: shlex.join([*start, "--replay", token, *own])
 
 
 def _launcher() -> tuple[list[str], list[str]]:

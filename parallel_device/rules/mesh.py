@@ -62,12 +62,14 @@ class Mesh:
         # Unguarded: threads that race to fill an entry compute equal values.
         self._groups: dict[tuple[str, ...], list[Group]] = {}
 
-    def group(self, rank: int, over: Over, name: str = "over") -> Group:
+    def group(self, rank: int, over: Over | Group, name: str = "over") -> Group:
         """The group that `over`, the argument `name`, means on the device `rank`."""
         if over is None:
             return self.everyone
         if type(over) is str and (known := self._groups.get((over,))):
             return known[rank]
+        if isinstance(over, Group):  # only the library has one, to give it a context
+            return over
         axes = self._axes(over)
         if axes is not None:
             return self._groups_along(axes, name)[rank]

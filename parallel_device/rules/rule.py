@@ -26,6 +26,8 @@ from parallel_device.rules.trees import Restorers, Structure
 QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
+SAME_CALLS = "Every member of a group must make the same calls in the same order."
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Rule(ABC):
@@ -219,7 +221,7 @@ def same_call(offers: Sequence[Offer]) -> None:
     else:
         return
     if any(offer.rule.name != first.rule.name for offer in offers):
-        what, remedy = "call", "Every member of a group must make the same calls in the same order."
+        what, remedy = "call", SAME_CALLS
     elif offer.label != first.label:
         what, remedy = "label", "Every member must make its labelled calls in the same order."
     else:

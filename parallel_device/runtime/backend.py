@@ -40,6 +40,8 @@ class Storage:
 class Backend(Storage, ABC):
     """Starts devices and ends them."""
 
+    is_local = True  # device code runs in this process
+
     @abstractmethod
     def launch(self, step: Step) -> None:
         """Have every member's `run` called on its device."""

@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 
 from parallel_device.runtime.failures import stacks
 
-_VARIABLES = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"
+VARIABLES = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"
 
 Setter = Callable[[int], object]
 
@@ -130,7 +130,7 @@ def limit_this_thread(setters: Iterable[Setter], threads: int) -> None:
 
 def limit_later_imports(threads: int) -> None:
     """In a process that is ours alone, have each library limit itself as it is loaded."""
-    os.environ.update(dict.fromkeys(_VARIABLES, str(threads)))
+    os.environ.update(dict.fromkeys(VARIABLES, str(threads)))
 
 
 limit = _Limit()

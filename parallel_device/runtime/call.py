@@ -45,8 +45,11 @@ class Call(CallRecord):
         if member is None or member.abandoned:
             raise _no_device(name)
         self.member, self.rank, self.name = member, member.rank, name
-        # `execute(pdev.all_reduce, t)` has no line on the device, so the host's stands in.
-        self.site = stacks.caller(2) or member.step.origin
+        if member.alias is None:
+            # `execute(pdev.all_reduce, t)` has no line on the device, so the host's stands in.
+            self.site = stacks.caller(2) or member.step.origin
+        else:
+            self.alias, self.site = member.alias, member.alias.site
 
     def __enter__(self) -> Self:
         return self

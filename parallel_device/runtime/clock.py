@@ -58,6 +58,9 @@ class Clock:
     def spend(self, rank: int, seconds: float, flops: float, nbytes: float) -> None:
         """Charge the calling device for declared computation. Real work takes its own time."""
 
+    def measure_with(self, rank: int, cpu_time: Callable[[], float]) -> None:
+        """The calling device's code runs in another process, whose CPU time is what counts."""
+
     def stop(self) -> None:
         """Cut short all that is due later. Under the step's lock, and perhaps more than once."""
 

@@ -24,7 +24,7 @@ from device_thread.thread import SHORT_GRACE
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.clock import REAL_CLOCK, Clock, CrowdedClock
 from parallel_device.runtime.failures import diagnosis, stacks
-from parallel_device.runtime.failures.records import CallRecord, MemberRecord
+from parallel_device.runtime.failures.records import Alias, CallRecord, MemberRecord
 from parallel_device.runtime.matching.matcher import LocalMatcher, Matcher
 from parallel_device.runtime.matching.transport import SHARED_MEMORY, Transport
 from parallel_device.runtime.operation import Operation
@@ -227,7 +227,8 @@ class Step(Waits):
             if not self.stopped:
                 # Before the mailbox is read, so that a message is either in it or is refused.
                 self.returned.add(member.rank)
-                if unread := self.matcher and self.matcher.unread_by(member.rank):
+                unread = self.matcher and self.matcher.unread_by(member.rank)
+                if unread and not self.tolerates(unread):
                     self.errors.append((precedence(unread), unread))
                     self._halt()
                 elif self._blocked and (
@@ -299,6 +300,7 @@ class Member(MemberRecord):
     """A device within a step. Its own thread owns the fields, except where a comment says."""
 
     span = ""  # the name of the innermost that is open
+    alias: Alias | None = None  # for the calls that it makes now
 
     def __init__(self, step: Step, rank: int, task: Task | None) -> None:
         super().__init__(rank)
@@ -373,7 +375,9 @@ class Member(MemberRecord):
             self.result = context.run(fn, *args, **kwargs)
             if self.started and not self.step.must_unwind:
                 calls = [operation.call for operation in self.started]
-                raise MismatchError(diagnosis.explain_forgotten(self.step.topology, calls))
+                forgotten = MismatchError(diagnosis.explain_forgotten(self.step.topology, calls))
+                if not self.step.tolerates(forgotten):
+                    raise forgotten
         except BaseException as error:
             for observer in observers:
                 observer.on_return(self.rank, error)

@@ -35,6 +35,9 @@ class Waits:
         self.clock: Clock = REAL_CLOCK
         self.observers: tuple[Observer, ...] = ()
         self.referee: Referee | None = None
+        # If devices set this before their first call, they may leave messages and operations
+        # behind. The errors for those go here, each atomically.
+        self.leftovers: list[MismatchError] | None = None
         self._gates: defaultdict[int, Gate] = defaultdict(Gate)  # each device adds its own
         # Guards the fields below; `stopped` and `returned` are also read without it. The matcher's
         # and the clock's locks may be taken under it, and never the other way round.
@@ -147,6 +150,13 @@ class Waits:
                 if len(self._blocked) == self._unfinished or first.is_hopeless(self.returned):
                     self._end_hopeless_waits()
 
+    def tolerates(self, leftover: MismatchError) -> bool:
+        """Note what a device has left behind, and say whether the step may go on."""
+        if self.leftovers is None:
+            return False
+        self.leftovers.append(leftover)
+        return True
+
     def blocked(self) -> list[tuple[int, tuple[str, str]]]:
         """The rows of a table that say what each blocked device waits for."""
         with self._lock:
@@ -254,6 +264,7 @@ class Waits:
             self._rows(waits),
             [self.members[rank] for rank in awaited & self.returned],
             next(filter(None, (operation.remedy() for operation in operations)), None),
+            waits[0].call.advice,
         )
         return partial(DeadlockError, text)
 

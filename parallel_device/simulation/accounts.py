@@ -55,10 +55,11 @@ class Accounts:
 
     def site(self, call: CallRecord) -> SiteTotals:
         """The totals of a call's line."""
-        key = call.name, call.label, stacks.place(call.site)
+        label = None if call.alias else call.label
+        key = call.title, label, stacks.place(call.site)
         totals = self.sites.get(key)
         if totals is None:
-            name = call.name if call.label is None else f"{call.name} {call.label!r}"
+            name = call.title if label is None else f"{call.title} {label!r}"
             totals = self.sites[key] = SiteTotals(name, key[2])
         totals.ranks.add(call.rank)
         return totals

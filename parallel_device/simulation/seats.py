@@ -1,5 +1,6 @@
 """One device in one simulated step: its clock, and the booking of its time as that moves."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -77,7 +78,8 @@ class Seat:
         self.due = 0.0  # when it was last made ready to go on
         self.points = 0  # cancellation points so far
         self.site: stacks.Site | None = None  # of the latest
-        self.cpu_mark = 0.0  # its thread's CPU time, up to which it has been charged
+        self.cpu_time: Callable[[], float] = time.thread_time  # asked on its own thread
+        self.cpu_mark = 0.0  # its CPU time, up to which it has been charged
         self.computed = 0.0  # seconds, in this step
         self.flights: dict[Operation[Any], Flight] = {}  # of its operations that have matched
         self.landed: tuple[Flight, CallRecord] | None = None  # the latest of them to end

@@ -1,6 +1,5 @@
 """Putting collectives and messages on the network, and completing them when they are across."""
 
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -167,7 +166,7 @@ class Transfers(Transport):
                 world.faults.felt(faults.SlowLink, seat.rank)
             turns.network.start(flight.plan.phases, flight.began, on_end)
         if world.measured and turns.holder is not None:  # the network's work is not the device's
-            turns.holder.cpu_mark = time.thread_time()
+            turns.holder.cpu_mark = turns.holder.cpu_time()
 
     def _land(self, flight: Flight, at: float) -> None:
         operations, flight.operations, flight.ended = flight.operations, (), at

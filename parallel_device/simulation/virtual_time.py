@@ -65,7 +65,7 @@ class VirtualTime(Clock, Observer):
 
     def run(self, seat: Seat, job: Callable[[], None]) -> None:
         """Run a member's job on its thread, which has the turn."""
-        seat.cpu_mark = time.thread_time()
+        seat.cpu_mark = seat.cpu_time()
         try:
             job()
         finally:
@@ -166,6 +166,10 @@ class VirtualTime(Clock, Observer):
         if self._step.stopped:
             raise Cancelled
 
+    def measure_with(self, rank: int, cpu_time: Callable[[], float]) -> None:
+        seat = self._seats[rank]
+        seat.cpu_time, seat.cpu_mark = cpu_time, cpu_time()
+
     def stop(self) -> None:
         self.turns.stop()
 
@@ -219,13 +223,13 @@ class VirtualTime(Clock, Observer):
 
     def _charge_cpu(self, seat: Seat) -> None:
         if self._world.measured:
-            seat.meter.charge(0, 0, None, time.thread_time() - seat.cpu_mark)
+            seat.meter.charge(0, 0, None, seat.cpu_time() - seat.cpu_mark)
 
     def _uncharged(self, seat: Seat) -> float:
         """The computation that a member has done since its clock was last moved."""
         if not self._world.measured or this_thread.member is not seat.member:
             return seat.meter.owed
-        return seat.meter.owed + (time.thread_time() - seat.cpu_mark) * seat.meter.slowdown
+        return seat.meter.owed + (seat.cpu_time() - seat.cpu_mark) * seat.meter.slowdown
 
     def _settle(self, seat: Seat) -> bool:
         """Have a device's clock catch up with what it has done. Say whether that took time."""
@@ -269,7 +273,7 @@ class VirtualTime(Clock, Observer):
         if seat.landed:  # if it has let later events overtake it, one of them may be its own
             seat.catch_up()
         if self._world.measured:
-            seat.cpu_mark = time.thread_time()
+            seat.cpu_mark = seat.cpu_time()
 
     def _cause(self) -> Flight | None:
         """What is happening now, and so ends a wait: a message's arrival, or a device's call."""

@@ -70,7 +70,7 @@ def recv(
     `with_source` gives `(source, value)`.
     """
     positions = call.join(over).positions
-    receive = _post_receive(call, source, tag, takes=True)
+    receive = post_receive(call, source, tag, takes=True)
     if with_source:
         return receive.then(lambda message: (positions[message.source], _value(message)))
     return receive.then(_value)
@@ -95,7 +95,7 @@ def probe(
     """
     with GroupCall("probe") as call:
         group = call.join(over, recorded=bool(block))
-        looking = _post_receive(call, source, tag, takes=False)
+        looking = post_receive(call, source, tag, takes=False)
         if not block and looking.cancel():
             call.member.step.clock.give_way(call.rank, (group.key, *call.options.values()))
             return None
@@ -103,7 +103,8 @@ def probe(
         return Envelope(group.positions[message.source], message.tag, message.nbytes)
 
 
-def _post_receive(call: GroupCall, source: Any, tag: Any, takes: bool) -> Operation[Message]:
+def post_receive(call: GroupCall, source: Any, tag: Any, takes: bool) -> Operation[Message]:
+    """Post a receive within the call's group, or a probe, which `takes` nothing."""
     group = call.group
     source = None if source is None else group.position(source, "source")
     tag = tag if tag is ANY_TAG else _checked_tag(tag)

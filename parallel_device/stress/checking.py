@@ -79,7 +79,7 @@ class Checker:
         outcomes.add_note(
             error,
             "This happens only when send waits for its recv, as it does for large "
-            "messages. Let one side receive first, or use shift.",
+            "messages. Let one side receive first.",
         )
         return Failure("buffering", error)
 

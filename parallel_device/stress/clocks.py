@@ -59,7 +59,7 @@ class StressClock(VirtualTime):
             self.turns.defer(self._seats[rank])
 
     def on_checkpoint(self, call: CallRecord, leaves: list[Any] | None) -> None:
-        self._reach(call.rank, call.name, call.site)
+        self._reach(call.rank, call.title, call.site)
         self._note_call(call)
         self._seen.pass_point(call.rank, call, call.site)
         super().on_checkpoint(call, leaves)

@@ -157,6 +157,7 @@ class Exploration:
             advance(counts and not run.trial.injections)
             for crossing in run.seen.crossed:
                 self._warnings[telling.crossing(*crossing)] = None
+            self._warnings.update(dict.fromkeys(run.seen.warnings))
             if failure is not None and signature(failure) not in self._failures:
                 self._confirm_and_shrink(checker, run, failure, number)
             round_.needs_buffers = "buffering" in self._failures

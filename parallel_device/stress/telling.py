@@ -29,7 +29,7 @@ def steps(run: Run) -> tuple[str, ...]:
     if trial.late and not late:
         lines.append("each receive and poll is put off until the other devices can go no further")
         if (first := controller.first_to_choose) is not None:
-            place = describe_place((first.name, first.site))
+            place = describe_place((first.title, first.site))
             lines[-1] += f", from CPU:{first.rank}'s {place} on"
     return (*lines, *_the_last([text.rstrip() for text in late], "late arrivals"))
 
@@ -63,7 +63,7 @@ def _switch(switch: Switch) -> str:
 
 def _overtaking(step: int, overtaking: Overtaking) -> str:
     call, winner, loser = overtaking
-    place = describe_place((call.name, call.site))
+    place = describe_place((call.title, call.site))
     if winner is None:
         text = f"{_subject(loser, call)} is still under way at CPU:{call.rank}'s {place}"
     else:
@@ -75,7 +75,7 @@ def _overtaking(step: int, overtaking: Overtaking) -> str:
 def _subject(call: CallRecord, asking: CallRecord) -> str:
     if call.name == "send" and call.rank != asking.rank:
         return f"CPU:{call.rank}'s message from {stacks.show(call.site)}"
-    return f"the {call.name} from {stacks.show(call.site)}"
+    return f"the {call.title} from {stacks.show(call.site)}"
 
 
 def _source(site: stacks.Site | None) -> str:

@@ -61,6 +61,8 @@ class _Assignment:
 class MpiBackend(ThreadBackend):
     """Each thread is a worker's proxy. The fields belong to the first request in the sequence."""
 
+    is_local = False
+
     # As in `History`:
     _serial: int
     _committed: int

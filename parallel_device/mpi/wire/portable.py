@@ -1,17 +1,18 @@
 """Errors, lines and calls in forms that can cross to another process."""
 
-import ast
 import contextlib
 import traceback
 from collections import deque
 from dataclasses import dataclass, field
-from types import FrameType, FunctionType, TracebackType
-from typing import Any, NamedTuple, cast
+from types import TracebackType
+from typing import Any, cast
 
 import numpy as np
 
 from device_thread import checks
 from parallel_device.mpi.wire.packing import Packed, pack, unpack
+from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.failures.frames import Frame, site_at, traceback_of
 from parallel_device.runtime.failures.records import RECENT_CALLS, CallRecord, MemberRecord
 from parallel_device.runtime.failures.stacks import Site
 from parallel_device.runtime.step import Member
@@ -19,16 +20,9 @@ from parallel_device.runtime.step import Member
 _MAX_CHAIN = 16
 
 
-class _Code(NamedTuple):
-    """As much of a code object as a `Site` needs."""
-
-    co_filename: str
-    co_name: str
-
-
 def site(place: Site | None) -> Site | None:
     """A site that pickles."""
-    return place and cast(Site, (_Code(place[0].co_filename, place[0].co_name), place[1]))
+    return place and site_at(place[0].co_filename, place[1], place[0].co_name)
 
 
 class RemoteCall(CallRecord):
@@ -48,53 +42,15 @@ def outline(send: CallRecord) -> tuple[Any, ...]:
     place, over = send.site, send.over
     if over is not None and type(over) is not str:
         over = np.asarray(over).tolist()
-    return place and (place[0].co_filename, place[0].co_name, place[1]), send.options, over
+    return stacks.place(place), send.options, over
 
 
 def from_outline(rank: int, outlined: tuple[Any, ...]) -> CallRecord:
     """The inverse of `outline`."""
     place, options, over = outlined
-    send = CallRecord(rank, "send", place and cast(Site, (_Code(*place[:2]), place[2])))
+    send = CallRecord(rank, "send", place and site_at(*place))
     send.options, send.over = options, over
     return send
-
-
-class _Frame(NamedTuple):
-    """One entry of a traceback. A notebook needs `first_line` to find the function's source."""
-
-    file: str
-    name: str
-    qualified_name: str
-    first_line: int
-    line: int
-    module: dict[str, Any]  # its name and file
-
-    @classmethod
-    def of(cls, frame: FrameType, line: int | None) -> "_Frame":
-        code = frame.f_code
-        module = {
-            k: v for k in ("__name__", "__file__") if type(v := frame.f_globals.get(k)) is str
-        }
-        names = code.co_filename, code.co_name, code.co_qualname
-        return cls(*names, min(code.co_firstlineno, line or 0), line or 0, module)
-
-    def rebuild(self) -> TracebackType:
-        """Only running code makes a frame, so this runs a stand-in that raises on the same line.
-
-        It is a generator, whose frame does not keep its callers, and so the error, alive.
-        """
-        module = ast.parse("def stand_in(): raise Exception; yield")
-        for node in cast(Any, ast.walk(module)):
-            node.lineno = node.end_lineno = self.line
-            node.col_offset = node.end_col_offset = -1  # unknown, so that nothing is underlined
-        module.body[0].lineno = self.first_line
-        code = compile(module, self.file, "exec").co_consts[0]
-        code = code.replace(co_name=self.name, co_qualname=self.qualified_name)
-        try:
-            next(FunctionType(code, dict(self.module))())
-        except Exception as error:
-            return cast(TracebackType, cast(TracebackType, error.__traceback__).tb_next)
-        raise AssertionError("the stand-in did not raise")
 
 
 @dataclass
@@ -107,7 +63,7 @@ class ErrorRecord:
     text: str
     arguments: Packed | None
     attributes: dict[str, Packed | None]
-    frames: list[_Frame]  # flat, since a traceback may be deeper than recursion can go
+    frames: list[Frame]  # flat, since a traceback may be deeper than recursion can go
     cause: "ErrorRecord | None"
     context: "ErrorRecord | None"
     suppress_context: bool
@@ -145,7 +101,7 @@ class ErrorRecord:
             ("__cause__", self.cause and self.cause.rebuild()),
             ("__context__", self.context and self.context.rebuild()),
             ("__suppress_context__", self.suppress_context),
-            ("__traceback__", _traceback(self.frames)),
+            ("__traceback__", traceback_of(self.frames)),
         ):
             getattr(BaseException, name).__set__(error, value)  # even if its class is frozen
         return cast(BaseException, error)
@@ -236,16 +192,8 @@ def _text(error: BaseException) -> str:
         return checks.shown(error)
 
 
-def _frames(head: TracebackType | None) -> list[_Frame]:
-    return [_Frame.of(frame, line) for frame, line in traceback.walk_tb(head)]
-
-
-def _traceback(frames: list[_Frame]) -> TracebackType | None:
-    head = None
-    for frame in reversed(frames):
-        entry = frame.rebuild()
-        entry.tb_next, head = head, entry
-    return head
+def _frames(head: TracebackType | None) -> list[Frame]:
+    return [Frame.of(frame, line) for frame, line in traceback.walk_tb(head)]
 
 
 def _try_pack(value: Any) -> Packed | None:

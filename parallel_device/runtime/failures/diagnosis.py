@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from parallel_device.rules.agreement import DisagreementError
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.failures.advice import Advice
 from parallel_device.runtime.failures.records import CallRecord, MemberRecord
 
 _MAX_CALLS = 3  # that are listed of one device's operations
@@ -29,6 +30,8 @@ def explain_calls(
     topology: Topology, disagreement: DisagreementError, calls: Sequence[CallRecord]
 ) -> str:
     """As `explain_disagreement`, for the members of one collective."""
+    if calls[0].alias:  # whose text has all that members must agree on
+        disagreement = DisagreementError("call", list(map(str, calls)), calls[0].advice.same_calls)
     context = "" if disagreement.what == "call" else f" in {calls[0].name}"
     ranks = [call.rank for call in calls]
     return explain_disagreement(topology, disagreement, context, ranks, [c.site for c in calls])
@@ -49,6 +52,7 @@ def explain_deadlock(
     waiting: Mapping[int, tuple[str, str]],
     gone: Sequence[MemberRecord],
     remedy: str | None,
+    advice: Advice,
 ) -> str:
     """Say why each rank's `waiting_row` can never end. `gone` are awaited, and have returned."""
     rows = dict(waiting)
@@ -60,16 +64,10 @@ def explain_deadlock(
         who = topology.listing(sorted(member.rank for member in gone))
         verb = "has" if len(gone) == 1 else "have"
         headline = f"{who} {verb} returned, so {topology.listing(waiting)} would wait for ever"
-        usual = (
-            "Every member of a group must make each of its collectives, and every recv needs a "
-            "send. Look for a loop or a branch that differs by device."
-        )
+        usual = advice.awaited_has_returned
     else:
         headline = "every unfinished device is waiting, so none can go on"
-        usual = (
-            "Devices must make their calls in an order that fits together. "
-            "To pass values round a ring, use shift."
-        )
+        usual = advice.all_wait
     return f"{headline}\n{topology.table(sorted(rows.items()))}\n{remedy or usual}"
 
 
@@ -78,7 +76,7 @@ def explain_unread(topology: Topology, to: int, sends: Sequence[CallRecord]) -> 
     count = "a message" if len(sends) == 1 else f"{len(sends)} messages"
     return (
         f"{topology.labels[to]} returned and left {count} unread\n{_calls(topology, sends)}\n"
-        "Every send needs a recv with the same tag, in the same step."
+        f"{sends[0].advice.unread}"
     )
 
 
@@ -86,8 +84,7 @@ def explain_unfit(topology: Topology, to: int, sends: Sequence[CallRecord]) -> s
     """Say that the rank `to` waits for a message, although it has those of these calls."""
     return (
         f"{topology.labels[to]} has unread messages, but they do not fit its source, tag or group:"
-        f"\n{_calls(topology, sends)}\n"
-        "To take a message with any tag, pass tag=pdev.ANY_TAG."
+        f"\n{_calls(topology, sends)}\n{sends[0].advice.unfit}"
     )
 
 
@@ -96,9 +93,7 @@ def explain_forgotten(topology: Topology, started: Sequence[CallRecord]) -> str:
     count = "an operation" if len(started) == 1 else f"{len(started)} operations"
     return (
         f"{topology.labels[started[0].rank]} returned without waiting for {count} that it started"
-        f"\n{_calls(topology, started)}\n"
-        "Call wait() on every operation, even after done() or wait_any, unless its cancel() has "
-        "returned True. Only a receive that no message has been sent for can be cancelled."
+        f"\n{_calls(topology, started)}\n{started[0].advice.forgotten}"
     )
 
 

@@ -142,11 +142,11 @@ def _doing(member: MemberRecord, step: StepRecord, chosen: BaseException) -> tup
         return "still running, abandoned", stacks.show(member.stack[-1] if member.stack else None)
     if error is not None:
         what = type(error).__name__ if type(error) is type(chosen) else brief(error)
-        after = "" if call is None else f" after it was cancelled in {call.name}"
+        after = "" if call is None else f" after it was cancelled in {call.title}"
         site = stacks.raised_at(error) or step.origin
         return f"failed with {what}{after}", stacks.show(site)
     if call is not None:
-        return f"cancelled in {call.name}", call.place
+        return f"cancelled in {call.title}", call.place
     return "returned", ""
 
 

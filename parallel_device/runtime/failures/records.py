@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from device_thread.errors import Precedence
 from parallel_device.rules.mesh import Over
 from parallel_device.rules.rule import Rule, spell
 from parallel_device.rules.topology import Topology
 from parallel_device.runtime.failures import stacks
+from parallel_device.runtime.failures.advice import OURS, Advice
 
 RECENT_CALLS = 16
 
@@ -26,6 +27,15 @@ class Way:
     arrived: float | None = None
 
 
+class Alias(NamedTuple):
+    """A call of another API, on whose behalf a device makes ours. Users are shown only this."""
+
+    name: str
+    text: str  # with its options
+    site: stacks.Site | None
+    advice: Advice
+
+
 class CallRecord:
     """One library call in device code. It outlives the call, so it holds none of the data."""
 
@@ -36,11 +46,22 @@ class CallRecord:
     label: str | None = None
     started = False  # by `start`, so that the caller goes on without its result
     way: Way | None = None  # of its message
+    alias: Alias | None = None
 
     def __init__(self, rank: int, name: str, site: stacks.Site | None) -> None:
         self.rank = rank
         self.name = name
         self.site = site
+
+    @property
+    def title(self) -> str:
+        """Its name as the user wrote it."""
+        return self.alias.name if self.alias else self.name
+
+    @property
+    def advice(self) -> Advice:
+        """The remedies for mistakes in it."""
+        return self.alias.advice if self.alias else OURS
 
     @property
     def place(self) -> str:
@@ -49,6 +70,8 @@ class CallRecord:
         return stacks.show(self.site) + started
 
     def __str__(self) -> str:
+        if self.alias is not None:
+            return self.alias.text
         if self.awaits is not None:
             return self.name
         options = self.rule.options() if self.rule else self.options

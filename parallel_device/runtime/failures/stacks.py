@@ -42,6 +42,9 @@ _MOST_KNOWN_PLACES = 4096
 # Each use is atomic. An entry keeps its code alive, so that no other can get the same id.
 _places: dict[tuple[int, int], tuple[Place, CodeType]] = {}
 
+stand_ins: dict[int | None, Callable[[], Stack]] = {}
+"""By thread, how to get the stack of the process that it stands for. Each use is atomic."""
+
 
 def is_ours(filename: str) -> bool:
     """Whether a source file belongs to the library."""
@@ -91,7 +94,10 @@ def of_threads(idents: Iterable[int | None]) -> list[Stack]:
     running = innermost()
     # Our own entry leads back to this frame, and would make a cycle with its variable.
     running[threading.get_ident()] = sys._getframe(1)
-    return [_of_worker(running.get(ident or 0)) for ident in idents]
+    return [
+        ask() if (ask := stand_ins.get(ident)) else _of_worker(running.get(ident or 0))
+        for ident in idents
+    ]
 
 
 def by_thread_name(idents: Mapping[str, int | None] | None = None) -> list[str]:

@@ -17,10 +17,11 @@ class Buffer:
 
     def add(self, message: Message, send: Operation[None], limits: Transport) -> bool:
         """Return whether the message fits. If not, `send` is held until it does, or is read."""
-        if self._take_in(message.nbytes, limits):
-            return True
+        if not message.is_synchronous:
+            if self._take_in(message.nbytes, limits):
+                return True
+            heapq.heappush(self._sizes, (message.nbytes, message.number))
         self._held[message.number] = send
-        heapq.heappush(self._sizes, (message.nbytes, message.number))
         return False
 
     def remove(self, message: Message, limits: Transport) -> list[Operation[None]]:

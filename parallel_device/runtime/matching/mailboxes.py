@@ -49,7 +49,9 @@ class Mailboxes:
         self._transport.dispatch(message)
         with self._lock:
             if message.to in self._step.returned:
-                raise self._unread_error([message])
+                unread = self._unread_error([message])
+                if not self._step.tolerates(unread):
+                    raise unread
             receive = self._file(message)
             is_read = receive is not None and receive.takes
             fits = is_read or self._buffers[message.source].add(message, send, self._transport)
@@ -222,11 +224,8 @@ class Send(Operation[None]):
         return self._mailboxes.recipients(self.call.rank) - {self.call.rank}
 
     def remedy(self) -> str:
-        return (
-            f"A send waits for its recv once the sender has over {Transport.buffer_bytes >> 20} "
-            f"MiB or {Transport.buffer_messages:,} messages unread. Start it with "
-            "pdev.start(pdev.send, ...), and wait for it after your own recv. "
-            "To pass values round a ring, use shift."
+        return self.call.advice.send_waits.format(
+            megabytes=Transport.buffer_bytes >> 20, messages=Transport.buffer_messages
         )
 
 

@@ -196,8 +196,10 @@ class _Arrival(Operation[Any]):
         return [rank for rank, arrival in places if arrival is None]
 
     def is_hopeless(self, returned: Set[int]) -> bool:
-        # A member that has arrived cannot return before the meeting is done.
-        return bool(returned) and not self.match.group.positions.keys().isdisjoint(returned)
+        if not returned or self.match.group.positions.keys().isdisjoint(returned):
+            return False
+        # Where leftovers are tolerated, a member may return after it has done its part.
+        return not returned.isdisjoint(self.awaited())
 
     def hopes(self, returned: Set[int]) -> Collection[int]:
         positions: Collection[int] = self.match.group.positions

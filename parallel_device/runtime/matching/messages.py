@@ -35,6 +35,7 @@ class Message:
     tag: Tag
     value: Any
     nbytes: int
+    is_synchronous: bool = False  # its send waits for its receive, however much room there is
     number: int = 0  # its place among all messages of the step
     is_on_its_way: bool = False  # set by a transport that takes time, until it says `arrive`
     # Its place for receives from any source: as of its arrival, or of a probe that saw it sooner.

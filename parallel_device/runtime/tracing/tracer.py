@@ -89,10 +89,10 @@ class Tracer(Observer):
         self._close_all(rank, "running", "running")
 
     def on_call(self, call: CallRecord) -> None:
-        name = f"start {call.name}" if call.started else call.name
+        name = f"start {call.title}" if call.started else call.title
         self.open(Span(self, call.rank, "call", name, call.site, call))
         if call.started:  # before it is posted, because from then on a sibling may end it
-            self.open(Span(self, call.rank, "operation", call.name, call.site, call))
+            self.open(Span(self, call.rank, "operation", call.title, call.site, call))
 
     def on_call_end(self, call: CallRecord, error: BaseException | None) -> None:
         for span in reversed(self._nested[call.rank].copy()):

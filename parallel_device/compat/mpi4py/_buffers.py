@@ -1,0 +1,177 @@
+"""mpi4py's buffer specifications, such as `[array, count, MPI.INT]`, as blocks of bytes."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from ._constants import error
+from ._datatypes import Datatype, as_datatype
+from ._link import link
+from ._memory import NOTHING, Bytes, take_in
+
+
+class Block(NamedTuple):
+    """The part of a buffer that goes to one rank, or comes from one."""
+
+    data: Bytes
+    datatype: Datatype
+
+    @property
+    def elements(self) -> Any:
+        """The same memory, as an array of its datatype."""
+        return self.data.view(self.datatype._state.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.datatype._state.dtype}[{len(self.data) // self.datatype.extent}]"
+
+
+def one(spec: Any, writes: bool) -> Block:
+    """The buffer of a message, a broadcast or a reduction."""
+    return equal(spec, 1, writes)[0]
+
+
+def equal(spec: Any, size: int, writes: bool) -> list[Block]:
+    """A buffer with a block for each of `size` ranks. A count is that of one block."""
+    buffer, count, start, datatype = _parts(spec, (list, tuple))
+    data, datatype = take_in(buffer, datatype, writes)
+    if count is None and start is None and size == 1:
+        _count_of(data, datatype)
+        return [Block(data, datatype)]
+    start = 0 if start is None else operator.index(start)
+    if not 0 <= start * datatype.extent <= len(data):
+        raise ValueError(f"message: displacement {start} out of bounds")
+    if count is None:
+        count, rest = divmod(_count_of(data, datatype) - start, size)
+        if rest:
+            raise ValueError(
+                f"message: cannot infer count, number of entries {count * size + rest} is not a "
+                f"multiple of required number of blocks {size}"
+            )
+    count = operator.index(count)
+    if count < 0:
+        raise ValueError(f"message: negative count {count}")
+    if count and buffer is None:
+        raise ValueError(f"message: buffer is None but count is {count}")
+    unit = datatype.extent
+    return [_cut(data, (start + place * count) * unit, count, datatype) for place in range(size)]
+
+
+def varied(spec: Any, size: int, writes: bool) -> list[Block]:
+    """As `equal`, for the `v` forms, which have a count and a displacement for each block."""
+    buffer, counts, starts, datatype = _parts(spec, (tuple,))
+    data, datatype = take_in(buffer, datatype, writes)
+    if counts is None:
+        small, extra = divmod(_count_of(data, datatype), size)
+        counts = [small + (place < extra) for place in range(size)]
+    counts = integers([counts] * size if isinstance(counts, Integral) else counts, size)
+    if starts is None:
+        starts = [0, *itertools.accumulate(counts[:-1])]
+    elif isinstance(starts, Integral):
+        starts = [place * int(starts) for place in range(size)]
+    pairs, unit = zip(integers(starts, size), counts, strict=True), datatype.extent
+    return [_cut(data, start * unit, count, datatype) for start, count in pairs]
+
+
+def mixed(spec: Any, size: int, writes: bool) -> list[Block]:
+    """As `varied`, for `Alltoallw`, with a datatype for each block and displacements in bytes."""
+    if not 2 <= len(spec) <= 4:
+        raise ValueError("message: expecting 2 to 4 items")
+    buffer, *layout, datatypes = spec
+    counts, starts = layout[0] if len(layout) == 1 else layout or ([1] * size, [0] * size)
+    data, _ = take_in(buffer, Datatype(), writes)
+    columns = integers(starts, size), integers(counts, size), of_length(datatypes, size)
+    return [_cut(data, at, n, as_datatype(kind)) for at, n, kind in zip(*columns, strict=True)]
+
+
+def of_length(items: Any, size: int) -> list[Any]:
+    """An argument that has one item for each rank, or for each dimension."""
+    found = list(items)
+    if len(found) != size:
+        raise ValueError(f"expecting {size} items, got {len(found)}")
+    return found
+
+
+def integers(items: Any, size: int) -> list[int]:
+    """As `of_length`, for counts and the like."""
+    return list(map(operator.index, of_length(items, size)))
+
+
+def fill(block: Block, signature: str, data: Any, sender: int, call: str) -> None:
+    """Copy what `sender` has sent into the start of `block`."""
+    own, size = block.datatype._state.signature, len(data)
+    if size > len(block.data):
+        raise error(
+            "ERR_TRUNCATE",
+            f"in {call}, rank {sender} has sent {size:,} bytes, but the buffer for them is "
+            f"{block}, of {len(block.data):,}. Pass a larger one.",
+        )
+    if signature != own and signature and own and size:
+        complain(
+            f"{call} takes the bytes of {_spelled(signature)} from rank {sender} for "
+            f"{_spelled(own)}. Use one datatype on both sides."
+        )
+    block.data.data[:size] = data
+
+
+def complain(text: str) -> None:
+    """The standard forbids this, and common MPIs let it pass."""
+    link.ask("complain", text)
+
+
+def require_apart(sent: Sequence[Block], filled: Sequence[Block]) -> None:
+    """Refuse one buffer for both sending and receiving."""
+    if sent and filled and len(sent[0].data) and _address(sent[0]) == _address(filled[0]):
+        raise error("ERR_BUFFER", "sendbuf and recvbuf are the same memory. Use MPI.IN_PLACE.")
+
+
+def _address(block: Block) -> int:
+    address: int = block.data.__array_interface__["data"][0]
+    return address
+
+
+def _spelled(signature: str) -> str:
+    return str(NOTHING.view(signature).dtype)
+
+
+def _parts(spec: Any, pairs: tuple[type, ...]) -> tuple[Any, Any, Any, Datatype | None]:
+    """The buffer, count, displacement and datatype. The middle two may come as one of `pairs`."""
+    if not isinstance(spec, list | tuple):
+        if spec is None:
+            raise TypeError("message: expecting buffer or list/tuple, not None")
+        return spec, None, None, None
+    if not 2 <= len(spec) <= 4:
+        raise ValueError("message: expecting 2 to 4 items")
+    buffer, *layout = spec
+    datatype = layout.pop() if len(spec) > 2 or isinstance(spec[1], Datatype | str) else None
+    if len(layout) == 1 and isinstance(layout[0], pairs):
+        layout = of_length(layout[0], 2)
+    count, start = [*layout, None, None][:2]
+    return buffer, count, start, None if datatype is None else as_datatype(datatype)
+
+
+def _count_of(data: Bytes, datatype: Datatype) -> int:
+    if not datatype:
+        raise ValueError("message: cannot infer count, datatype is null")
+    count, rest = divmod(len(data), datatype._state.dtype.itemsize)
+    if rest:
+        raise ValueError(
+            f"message: cannot infer count, buffer length {len(data)} is not a multiple of "
+            f"datatype extent {datatype.extent}"
+        )
+    return count
+
+
+def _cut(data: Bytes, start: int, count: int, datatype: Datatype) -> Block:
+    """So many elements, from the byte `start` on."""
+    if count < 0:
+        raise error("ERR_COUNT", f"a count is {count}, and must be at least 0.")
+    stop = start + count * datatype.extent
+    if count and not 0 <= start <= stop <= len(data):  # where mpi4py would leave the buffer
+        raise error(
+            "ERR_BUFFER",
+            f"{count:,} elements of {datatype.name} need the bytes from {start:,} to {stop:,}, but "
+            f"the buffer has only {len(data):,}. Pass a larger buffer, or a smaller count.",
+        )
+    return Block(data[start:stop], datatype)

@@ -1,0 +1,117 @@
+"""Starting and ending MPI, and what a rank can ask about its surroundings."""
+
+import threading
+import time
+from dataclasses import dataclass
+
+from . import rc
+from ._constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SERIALIZED, VERSION, error
+from ._link import link
+
+_LEVELS = "single", "funneled", "serialized", "multiple"
+_LEAST_TICK, _MOST_TICK = 1e-6, 0.01
+
+
+@dataclass
+class _State:
+    """MPI lets only one thread start it and end it."""
+
+    main_thread: int | None = None  # once it is initialized
+    level: int = THREAD_SERIALIZED
+    is_finalized: bool = False
+    last_time: float = -1.0  # the device's clock at the latest `Wtime`
+    stalled: float = 0.0  # how much `Wtime` has added since that clock last moved
+    added: float = 0.0  # and how much in all
+
+
+_state = _State()
+
+
+def on_import() -> None:
+    """Initialize, unless `rc` says not to."""
+    if rc.initialize:
+        Init_thread(_LEVELS.index(rc.thread_level) if rc.threads else 0)
+
+
+def require_running() -> None:
+    """Refuse a call before `Init` or after `Finalize`."""
+    if _state.main_thread is None or _state.is_finalized:
+        when = "after MPI.Finalize()" if _state.is_finalized else "before MPI.Init()"
+        raise error("ERR_OTHER", f"this call comes {when}.")
+
+
+def Init() -> None:
+    Init_thread(0)
+
+
+def Init_thread(required: int = THREAD_MULTIPLE) -> int:
+    """A device makes one call at a time, so the most is THREAD_SERIALIZED."""
+    if _state.main_thread is not None:
+        raise error(
+            "ERR_OTHER",
+            "MPI is initialized already. Set mpi4py.rc.initialize = False before importing MPI.",
+        )
+    _state.main_thread, _state.level = threading.get_ident(), min(required, THREAD_SERIALIZED)
+    return _state.level
+
+
+def Finalize() -> None:
+    """As in common MPIs, it returns once all ranks have called it or have ended."""
+    require_running()
+    link.ask("finalize", call="Finalize()")
+    _state.is_finalized = True
+
+
+def Is_initialized() -> bool:
+    return _state.main_thread is not None
+
+
+def Is_finalized() -> bool:
+    return _state.is_finalized
+
+
+def Query_thread() -> int:
+    return _state.level
+
+
+def Is_thread_main() -> bool:
+    return threading.get_ident() == _state.main_thread
+
+
+def Get_version() -> tuple[int, int]:
+    return VERSION, SUBVERSION
+
+
+def get_vendor() -> tuple[str, tuple[int, ...]]:
+    return "parallel-device", tuple(map(int, link.job["version"].split(".")[:3]))
+
+
+def Get_library_version() -> str:
+    return f"parallel-device {link.job['version']}"
+
+
+def Get_processor_name() -> str:
+    name: str = link.job["processor"]
+    return name
+
+
+def Wtime() -> float:
+    """The device's clock, if it is simulated.
+
+    That may stand still, where a real one never does. So each reading then adds a little, and
+    more as they go on, or a loop that waits for a time would never end.
+    """
+    if not link.is_simulated:
+        return time.perf_counter()
+    now: float = link.ask("now", call="Wtime()") if link.is_free else _state.last_time
+    if now == _state.last_time:
+        tick = min(max(_LEAST_TICK, _state.stalled / 10), _MOST_TICK)
+        _state.stalled += tick
+        _state.added += tick
+    else:
+        _state.last_time, _state.stalled = now, 0.0
+    return now + _state.added
+
+
+def Wtick() -> float:
+    return 1e-9

@@ -1,0 +1,1 @@
+"""The utilities of mpi4py that are covered."""

@@ -1,0 +1,162 @@
+"""One run of an mpi4py program: its ranks start, their devices serve them, and all end."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import parallel_device
+from device_thread.errors import (
+    Cancelled,
+    CancelledError,
+    DeadlockError,
+    MismatchError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from parallel_device.compat import errors, process
+from parallel_device.compat.agent import Agent
+from parallel_device.compat.output import Output
+from parallel_device.compat.servers import Servers
+from parallel_device.compat.standards import Standards
+from parallel_device.host.device import ParallelDevice
+from parallel_device.runtime.call import current_member
+from parallel_device.simulation.simulator import Simulator
+
+_HASH_SEEDS, _HASH_SEEDS_UNDER_STRESS = 2, 4  # each takes a server, which must load NumPy
+_CLEAN_UP_SECONDS = 2.0  # for the exit handlers and files of a rank that has raised
+_SPARE_DESCRIPTORS = 256
+
+
+class Run:
+    """It belongs to the host, which only waits while the devices use it."""
+
+    def __init__(self, device: ParallelDevice, keeps_output: bool) -> None:
+        self.stdout = Output("stdout", keeps_output)
+        self._device = device
+        self._standards = Standards(device)
+        self._agents: list[Agent] = []
+
+    def perform(self, servers: Servers, argv: list[str], is_module: bool) -> None:
+        """Run the script to its end on every rank, and raise whatever has gone wrong."""
+        self._alarm = socket.socketpair()
+        with self._alarm[0], self._alarm[1], self._ending():
+            self._start(servers, argv, is_module)
+            try:
+                # `Finalize` ends a rank's step, which makes it a barrier.
+                while any(agent.process.status is None for agent in self._agents):
+                    self._device.collect(self._serve)
+            except (CancelledError, DeadlockError, MismatchError) as symptom:
+                self._raise_for_crash()
+                self._raise_for_exits(symptom)
+                raise
+        unused = not any(agent.has_imported for agent in self._agents)
+        text = (
+            f"{argv[0]} never imported mpi4py.MPI, so its ranks had nothing to do with each other"
+        )
+        self._standards.warn(*[text] * unused)
+        self._raise_for_exits(None)
+
+    def _start(self, servers: Servers, argv: list[str], is_module: bool) -> None:
+        device, size, is_strict = self._device, len(self._device), self._standards.are_strict
+        _allow_descriptors(size)
+        controls = servers.controls(
+            min(size, _HASH_SEEDS_UNDER_STRESS if is_strict else _HASH_SEEDS)
+        )
+        cluster = device._world.cluster if isinstance(device, Simulator) else None
+        per_node = cluster and cluster.devices_per_node
+        job: dict[str, Any] = {
+            "argv": argv,
+            "is_module": is_module,
+            "directory": os.getcwd(),
+            "environment": dict(os.environ),
+            "size": size,
+            "is_strict": is_strict,
+            "is_simulated": isinstance(device, Simulator),
+            "version": parallel_device.__version__,
+        }
+        outputs = self.stdout, Output("stderr")
+        # Under stress, the first run would use up what is piped in.
+        reader = 0 if not is_strict or os.isatty(0) else None
+        with open(os.devnull, "rb") as nothing:
+            for rank in range(size):
+                stdin, server = (
+                    0 if rank == reader else nothing.fileno(),
+                    controls[rank % len(controls)],
+                )
+                node = rank // (per_node or size)
+                name = f"node{node}" if per_node else socket.gethostname()
+                own = job | {"rank": rank, "node": node, "processor": name}
+                started = process.Process(rank, server, self._alarm, stdin, outputs)
+                self._agents.append(Agent(started, own, self._standards))
+
+    def _serve(self) -> None:
+        member = current_member("mpi4py_program")
+        agent = self._agents[member.rank]
+        if member.step.on_stop(self._sound_alarm) is None:
+            raise Cancelled
+        if agent.process.status is None:
+            agent.serve(member)
+
+    def _sound_alarm(self) -> None:
+        with contextlib.suppress(OSError):  # the run is over
+            self._alarm[1].shutdown(socket.SHUT_WR)
+
+    @contextlib.contextmanager
+    def _ending(self) -> Iterator[None]:
+        """No rank outlives the block."""
+        try:
+            yield
+        finally:
+            deadline = time.monotonic() + _CLEAN_UP_SECONDS
+            with contextlib.ExitStack() as closing:
+                for agent in self._agents:
+                    closing.callback(agent.process.close)
+                for agent in self._agents:
+                    closing.callback(agent.process.kill)
+                    if not agent.is_cleaning_up:
+                        agent.process.kill()
+                for agent in self._agents:
+                    if agent.is_cleaning_up:
+                        agent.process.has_ended(deadline - time.monotonic())
+
+    def _raise_for_crash(self) -> None:
+        for rank in (agent.process for agent in self._agents):
+            if rank.has_ended() and (number := -(rank.status or 0)) > 0:
+                error = UnavailableError(
+                    f"the process of {self._listing([rank.rank])} was ended by signal {number} "
+                    f"({signal.strsignal(number)})"
+                )
+                raise errors.located(error, rank.stack()) from None
+
+    def _raise_for_exits(self, symptom: BaseException | None) -> None:
+        """The status is that of the first rank whose own is not 0."""
+        alike: dict[tuple[int, str], list[int]] = {}
+        for rank, agent in enumerate(self._agents):
+            if status := agent.process.status:
+                alike.setdefault((status, agent.exit_text), []).append(rank)
+        if alike and not isinstance(symptom, CancelledError):
+            lines = (
+                f"{self._listing(ranks)} exited with status {status}{text}"
+                for (status, text), ranks in alike.items()
+            )
+            raise errors.RankExit(next(iter(alike))[0], "\n".join(lines)) from symptom
+
+    def _listing(self, ranks: list[int]) -> str:
+        return self._device._topology.listing(ranks)
+
+
+def _allow_descriptors(ranks: int) -> None:
+    needed = ranks * process.DESCRIPTORS + _SPARE_DESCRIPTORS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        raise ResourceExhaustedError(
+            f"{ranks} ranks need {needed:,} open files, and the limit is {hard:,}. "
+            "Use fewer devices, or have `ulimit -Hn` raised."
+        )
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
