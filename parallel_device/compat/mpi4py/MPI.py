@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 
 from . import _constants, _environment, _handles, _uncovered
+from ._attached import Alloc_mem, Attach_buffer, Detach_buffer, Free_mem
 from ._comms import Cartcomm, Comm, Intracomm, Topocomm
 from ._constants import Error as Exception
 from ._constants import Get_error_class, Get_error_string

@@ -169,9 +169,8 @@ def _cut(data: Bytes, start: int, count: int, datatype: Datatype) -> Block:
         raise error("ERR_COUNT", f"a count is {count}, and must be at least 0.")
     stop = start + count * datatype.extent
     if count and not 0 <= start <= stop <= len(data):  # where mpi4py would leave the buffer
-        raise error(
-            "ERR_BUFFER",
-            f"{count:,} elements of {datatype.name} need the bytes from {start:,} to {stop:,}, but "
-            f"the buffer has only {len(data):,}. Pass a larger buffer, or a smaller count.",
+        raise ValueError(
+            f"message: a count of {count:,} {datatype.name} needs the bytes from {start:,} to "
+            f"{stop:,}, but the buffer has only {len(data):,}. Pass a larger one, or a lower count."
         )
     return Block(data[start:stop], datatype)

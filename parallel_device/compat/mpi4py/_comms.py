@@ -14,7 +14,7 @@ from ._creation import agree, made
 from ._groups import Group, ranks_of
 from ._handles import Handle, checked, predefine
 from ._link import link
-from ._methods import blocking, both, probing, starting
+from ._methods import blocking, both, buffered, probing, starting
 from ._uncovered import ATTRIBUTES, lacks, refusal
 from ._wire import SELF, WORLD
 
@@ -24,19 +24,22 @@ _COLLECTIVES = """Allgather Allgatherv Allreduce Alltoall Alltoallv Alltoallw Ba
 
 @lacks(
     ATTRIBUTES,
-    """Ack_failed Agree Attach_buffer Bsend Call_errhandler Create_errhandler Detach_buffer
-    Disconnect Dup_with_info Flush_buffer Get_failed Get_info Iagree Ibsend Idup Idup_with_info
-    Iflush_buffer Irsend Is_revoked Ishrink Join Revoke Rsend Set_info Shrink bsend ibsend info""",
+    """Ack_failed Agree Attach_buffer Call_errhandler Create_errhandler Detach_buffer Disconnect
+    Dup_with_info Flush_buffer Get_failed Get_info Iagree Idup Idup_with_info Iflush_buffer
+    Is_revoked Ishrink Join Revoke Set_info Shrink info""",
     *(f"{name}_init" for name in f"Bsend Precv Psend Recv Rsend Send Ssend {_COLLECTIVES}".split()),
 )
 class Comm(Handle[Context], error_class="ERR_COMM"):
     Send, Isend = both(_messages.Send)
     Ssend, Issend = both(_messages.Ssend)
+    Rsend, Irsend = blocking(_messages.Send, "Rsend"), starting(_messages.Send, "Irsend")
+    Bsend, Ibsend = buffered(_messages.Send, "Bsend")
     Recv, Irecv = both(_messages.Recv)
     Sendrecv, Isendrecv = both(_messages.Sendrecv)
     Sendrecv_replace, Isendrecv_replace = both(_messages.Sendrecv_replace)
     send, isend = both(_messages.send)
     ssend, issend = both(_messages.ssend)
+    bsend, ibsend = buffered(_messages.send, "bsend")
     recv, irecv = blocking(_messages.recv), starting(_messages.irecv, "irecv")
     sendrecv = blocking(_messages.sendrecv)
 

@@ -1,22 +1,20 @@
 """The bytes of whatever mpi4py takes as a buffer."""
 
-import os
+import contextlib
 import sys
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _exports
 from ._constants import BOTTOM
 from ._datatypes import BYTE, Datatype, for_code, for_dtype
-from ._uncovered import refusal
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 NOTHING: Bytes = np.empty(0, np.uint8)
 _NATIVE_ORDER = "@=" + ("<" if sys.byteorder == "little" else ">!")
-_DLPACK_CPU = 1
 
 
 def take_in(buffer: Any, datatype: Datatype | None, writes: bool) -> tuple[Bytes, Datatype]:
@@ -53,43 +51,13 @@ def _not_contiguous() -> BufferError:
 
 
 def _exported(buffer: Any) -> "memoryview | NDArray[Any]":
-    try:
+    with contextlib.suppress(TypeError):
         return memoryview(buffer)
-    except TypeError:
-        if hasattr(buffer, "__dlpack__"):
-            return _from_dlpack(buffer)
-        if hasattr(buffer, "__cuda_array_interface__"):
-            return _from_cuda(buffer)
+    if hasattr(buffer, "__dlpack__"):
+        return _exports.from_dlpack(buffer)
+    if hasattr(buffer, "__cuda_array_interface__"):
+        return _exports.from_cuda(buffer)
     raise TypeError(
         f"message: expecting buffer or list/tuple, not {type(buffer).__name__}. Pass an array, or "
         "use the lowercase method, which takes any object."
     )
-
-
-def _from_dlpack(buffer: Any) -> NDArray[Any]:
-    if buffer.__dlpack_device__()[0] != _DLPACK_CPU:
-        raise refusal("a buffer on a GPU")
-    array = np.from_dlpack(buffer)
-    try:
-        buffer.__dlpack__(max_version=(1, 0))
-    except TypeError:  # DLPack had no flag before 1.0. NumPy assumes read-only, and mpi4py not
-        return _view(array, array.__array_interface__ | {"data": (array.ctypes.data, False)})
-    return array
-
-
-def _from_cuda(buffer: Any) -> NDArray[Any]:
-    """Pinned and managed memory will do. A system call can try an address without a crash."""
-    array = _view(buffer, buffer.__cuda_array_interface__ | {"version": 3})
-    reader, writer = os.pipe()
-    try:
-        os.write(writer, array[(slice(1),) * array.ndim + (...,)].data)
-    except OSError:
-        raise refusal("a buffer on a GPU") from None
-    finally:
-        os.close(reader)
-        os.close(writer)
-    return array
-
-
-def _view(owner: object, interface: dict[str, Any]) -> NDArray[Any]:
-    return np.asarray(SimpleNamespace(owner=owner, __array_interface__=interface))

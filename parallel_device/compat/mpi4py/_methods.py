@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from . import _messages
+from . import _attached, _messages
 from ._constants import ANY_SOURCE, ANY_TAG
 from ._matched import Message
 from ._plans import Plan
@@ -46,6 +46,25 @@ def starting(plan: Callable[..., Plan], name: str = "") -> Any:
 def both(plan: Callable[..., Plan]) -> tuple[Any, Any]:
     """The blocking method, and the one that starts the same call."""
     return blocking(plan), starting(plan)
+
+
+def buffered(plan: Callable[..., Plan], name: str) -> tuple[Any, Any]:
+    """`Bsend` and `Ibsend`, or their like for objects. Neither ever waits for the receiver."""
+
+    @functools.wraps(plan)
+    def method(self: Any, *args: Any, **kwargs: Any) -> None:
+        context = self._context
+        planned = plan(context, *args, **kwargs)
+        for _, data, _ in planned.posts:
+            _attached.require_room(len(data.raw()))
+        Request._of(Started(planned, context.number, name)).Free()
+
+    @functools.wraps(plan)
+    def started(self: Any, *args: Any, **kwargs: Any) -> Request:
+        method(self, *args, **kwargs)
+        return Request._of(Started(Plan("", []), None, name))
+
+    return method, started
 
 
 def probing(name: str, block: bool, takes: bool = False) -> Any:

@@ -7,8 +7,8 @@ T = TypeVar("T")
 
 _CLASSES = """Distgraphcomm Errhandler File Graphcomm Grequest Info Intercomm Prequest Session Win
     BufferAutomaticType buffer memory"""
-_FUNCTIONS = """Add_error_class Add_error_code Add_error_string Aint_add Aint_diff Alloc_mem
-    Attach_buffer Close_port Detach_buffer Flush_buffer Free_mem Get_abi_fortran_info Get_abi_info
+_FUNCTIONS = """Add_error_class Add_error_code Add_error_string Aint_add Aint_diff
+    Close_port Flush_buffer Get_abi_fortran_info Get_abi_info
     Get_abi_version Get_address Get_hw_resource_info Iflush_buffer Lookup_name Open_port Pcontrol
     Publish_name Register_datarep Remove_error_class Remove_error_code Remove_error_string
     Unpublish_name _addressof _comm_lock _comm_lock_table _handleof _sizeof"""
