@@ -14,6 +14,9 @@ from types import CodeType, ModuleType
 from . import _comms, _failures, _uncovered
 from ._link import link
 
+PRELOADED: dict[str, ModuleType] = {}
+"""The server's modules. It fills this before the first fork."""
+
 
 def run(channel: int, dumps: int, stdin: int, stdout: int, stderr: int) -> None:
     """Wait for the device's word, and run its script. The stack goes to `dumps` on SIGURG."""
@@ -93,3 +96,8 @@ def _fail(error: BaseException) -> None:
 def _say_goodbye() -> None:
     if link.is_free:
         link.ask("goodbye", f"{__package__}.MPI" in sys.modules)
+    if link.is_strict:
+        # Python is about to take apart all that `sys.modules` holds. For the server's modules that
+        # does nothing useful, and takes half the time of a short run.
+        for name in PRELOADED.keys() - {"sys", "builtins", "__main__"}:
+            sys.modules.pop(name, None)

@@ -11,6 +11,7 @@ import os
 import select
 import signal
 import socket
+import sys
 from dataclasses import dataclass
 
 from . import _script
@@ -30,6 +31,7 @@ class _Rank:
 
 def main(control: int) -> None:
     """Serve until the host has gone. In each rank, go on to run the script."""
+    _script.PRELOADED.update(sys.modules)
     gc.freeze()  # or each rank's collector would write to all pages, and so copy them
     if descriptors := _Server(socket.socket(fileno=control)).serve():
         _script.run(*descriptors)
