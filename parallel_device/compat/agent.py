@@ -158,12 +158,12 @@ class Agent:
         where = f"On {self._label}, at {stacks.show(self._alias.site)}"
         self._standards.breach(MismatchError(text), where)
 
-    def touched(self, call: str, site: Place | None) -> None:
-        """It has changed a buffer of an open request."""
+    def touched(self, call: str, site: Place | None, how: str) -> None:
+        """It has touched a buffer of an open request."""
         text = (
-            f"a buffer of {call}, which started at {stacks.show_place(site)}, was changed before "
-            f"its request ended at {stacks.show(self._alias.site)}. MPI may use it until then. "
-            "Wait for the request first, or give it a buffer of its own."
+            f"a buffer of {call}, which started at {stacks.show_place(site)}, was {how} at "
+            f"{stacks.show(self._alias.site)}. MPI may use it until the request ends. Wait for the "
+            "request first, or give it a buffer of its own."
         )
         self._standards.note_loan(text)
         raise FailedPreconditionError(text)

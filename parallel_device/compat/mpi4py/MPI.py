@@ -33,4 +33,5 @@ from ._requests import Request
 from ._status import Status
 
 globals().update(_constants.NAMES | _handles.PREDEFINED | _uncovered.NAMES)
+__getattr__ = _uncovered.missing
 _environment.on_import()

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 from . import _buffers, _environment, _failures, _grids, _messages, _movements, _reductions
 from . import _constants as c
 from ._constants import PROC_NULL, UNDEFINED, error, integer
-from ._contexts import Context
+from ._contexts import LARGEST_TAG, Context
 from ._creation import agree, made
 from ._groups import Group, ranks_of
 from ._handles import Handle, checked, predefine
@@ -109,7 +109,7 @@ class Comm(Handle[Context], error_class="ERR_COMM"):
     def Get_attr(self, keyval: int) -> int:
         if keyval != c.TAG_UB:
             raise refusal("MPI.Comm.Get_attr of anything but TAG_UB")
-        return c.LARGEST_TAG
+        return LARGEST_TAG
 
     def Get_errhandler(self) -> int:
         return c.ERRORS_RETURN

@@ -3,8 +3,10 @@
 import itertools
 from dataclasses import dataclass, field
 
-from ._constants import ANY_SOURCE, ANY_TAG, LARGEST_TAG, PROC_NULL, error, integer
+from ._constants import ANY_SOURCE, ANY_TAG, PROC_NULL, error, integer
 from ._wire import SELF
+
+LARGEST_TAG = 2**29 - 1
 
 
 @dataclass(eq=False)

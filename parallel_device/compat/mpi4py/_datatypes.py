@@ -62,7 +62,7 @@ class Element:
     """Create_contiguous Create_darray Create_f90_complex Create_f90_integer Create_f90_real
     Create_hindexed Create_hindexed_block Create_hvector Create_indexed Create_indexed_block
     Create_resized Create_struct Create_subarray Create_vector Get_attr Get_contents Get_envelope
-    Get_value_index Match_size Pack Pack_external Pack_external_size Pack_size Unpack
+    Get_value_index Match_size Pack Pack_external Pack_external_size Pack_size Resized Unpack
     Unpack_external combiner contents decode envelope""",
 )
 class Datatype(Handle[Element], error_class="ERR_TYPE"):
@@ -94,7 +94,7 @@ class Datatype(Handle[Element], error_class="ERR_TYPE"):
             raise ValueError(f"cannot map code {code!r} to an MPI datatype")
         return for_code(code)
 
-    Get_true_extent = Get_extent
+    Create_dup, Get_true_extent = Dup, Get_extent
     size, typechar, name = property(Get_size), property(tocode), property(Get_name, Set_name)
     lb = true_lb = property(lambda self: self.Get_extent()[0])
     extent = ub = true_extent = true_ub = property(lambda self: self.Get_extent()[1])

@@ -11,6 +11,9 @@ from ._uncovered import lacks
 class Pickle:
     """Scripts call `__init__` again, to put in another pickler such as dill."""
 
+    PROTOCOL: int | None = None
+    THRESHOLD = 0
+
     def __init__(
         self,
         dumps: Callable[..., bytes] | None = None,

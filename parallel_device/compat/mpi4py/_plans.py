@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from ._buffers import Block
 from ._contexts import Context
 from ._link import link
+from ._loans import require_unlent
 from ._status import Status
 
 Post: TypeAlias = tuple[str, Any, dict[str, Any]]
@@ -36,5 +37,6 @@ class Plan:
     def perform(self, context: Context, name: str) -> Any:
         """Make the call `name`, and wait for it."""
         call = f"{name}({self.options})"
+        require_unlent(self.sent, self.filled)
         result = link.ask("perform", context.number, self.posts, call=call) if self.posts else None
         return self.finish(result, self.status or Status(), call)

@@ -1,20 +1,18 @@
 """`MPI.Request`: calls that have been started, and all ways to wait for them and to test them."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from ._constants import UNDEFINED, Error, error
 from ._handles import Handle, checked, predefine
-from ._link import calling_place, link
+from ._link import link
+from ._loans import Loan, require_unlent
 from ._plans import Plan
 from ._status import Status, checked_status
 from ._uncovered import refusal
 
 _Requests: TypeAlias = Sequence["Request"]
 _Statuses: TypeAlias = list[Status] | None
-
-_POISON = 0xFF  # in every byte, that is NaN as a float and -1 as an integer
 
 
 class Started:
@@ -23,12 +21,15 @@ class Started:
     def __init__(self, plan: Plan, comm: int | None, name: str) -> None:
         self.plan = plan
         self.call = f"{name}({plan.options})"
+        require_unlent(plan.sent, plan.filled)
         # The device's numbers for the operations that have yet to end.
         self.open: list[int] = (
             link.ask("start", comm, plan.posts, call=self.call) if plan.posts else []
         )
         self._last = self.open[-1] if self.open else None
-        self._loan = _Loan(plan) if link.is_strict and self.open else None
+        self._loan = (
+            Loan(self.call, plan.sent, plan.filled) if link.is_strict and self.open else None
+        )
         self._result: Any = None
         self._outcome: tuple[Any, Error | None] | None = None
         self.status = Status()
@@ -36,8 +37,6 @@ class Started:
 
     def note(self, number: int, result: Any) -> None:
         """One of its operations has ended."""
-        if self._loan and not self._loan.is_intact():
-            link.ask("touched", self.call, self._loan.place)
         self.open.remove(number)
         if number == self._last:
             self._result = result
@@ -61,31 +60,6 @@ class Started:
                 self._outcome, self.status.error = (None, failure), failure.error_code
             self._result = None
         return self._outcome
-
-
-class _Loan:
-    """The buffers of an open request under stress, which the script must leave alone.
-
-    A write shows in a checksum. A read cannot be seen, so it is made to give nonsense.
-    """
-
-    def __init__(self, plan: Plan) -> None:
-        self.place = calling_place()
-        self._blocks = [*plan.sent, *plan.filled]
-        self._before = [(block.data, block.data.copy()) for block in plan.filled]
-        for block in plan.filled:
-            block.data.fill(_POISON)
-        self._checksums = self._add_up()
-
-    def is_intact(self) -> bool:
-        return self._add_up() == self._checksums
-
-    def end(self) -> None:
-        for data, before in self._before:  # a short message leaves the rest as it was
-            data[:] = before
-
-    def _add_up(self) -> list[int]:
-        return [zlib.crc32(block.data.data) for block in self._blocks]
 
 
 class Request(Handle[Started], error_class="ERR_REQUEST"):

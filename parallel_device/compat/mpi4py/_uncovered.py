@@ -78,6 +78,13 @@ NAMES = {
 """Those of the module `MPI`."""
 
 
+def missing(name: str) -> NoReturn:
+    """The `__getattr__` of the module `MPI`, for the constants that only uncovered calls give."""
+    if name.startswith(("COMBINER_", "ERR_", "F_", "MAX_", "WIN_")):
+        raise refusal(f"MPI.{name}")
+    raise AttributeError(f"module 'mpi4py.MPI' has no attribute {name!r}")
+
+
 class Modules:
     """An entry of `sys.meta_path`, which refuses modules."""
 
