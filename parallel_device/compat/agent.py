@@ -4,7 +4,7 @@ import itertools
 import threading
 from typing import Any
 
-from device_thread.errors import Cancelled, FailedPreconditionError, MismatchError
+from device_thread.errors import Cancelled, DeadlockError, FailedPreconditionError, MismatchError
 from parallel_device.compat import calls, errors
 from parallel_device.compat.mpi4py._wire import SELF, WORLD, Place
 from parallel_device.compat.process import Process
@@ -67,7 +67,7 @@ class Agent:
             if process.status is None or process.status < 0:  # the host looks for crashes
                 raise Cancelled
             return False
-        verb, arguments, self._text, place, self._cpu_time = request
+        verb, arguments, self._text, place, self._cpu_time, threads = request
         member.alias = self._alias = Alias(
             self._text.partition("(")[0], self._text, place and site_at(*place), calls.ADVICE
         )
@@ -76,6 +76,11 @@ class Agent:
         except Exception as error:
             if not self.is_cleaning_up:
                 errors.located(error, process.stack())
+            if threads > 1 and isinstance(error, DeadlockError):
+                error.add_note(
+                    f"{self._label} has other threads. If one of them was to end this wait by a "
+                    "call of its own, the program needs THREAD_MULTIPLE, which is not covered."
+                )
             raise
         return True
 

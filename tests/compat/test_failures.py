@@ -267,29 +267,33 @@ def test_a_rank_that_has_raised_still_writes_its_files(run, tmp_path):
     assert (tmp_path / "log").read_text() == "kept"
 
 
-def test_a_call_from_a_second_thread_during_the_first_is_refused(run):
-    lines = run(
-        """
-        import threading
-        if rank == 0:
+def test_a_call_during_another_threads_fails_the_run_even_if_it_is_caught(run):
+    with pytest.raises(NotImplementedError, match="THREAD_MULTIPLE") as raised:
+        run(
+            """
+            import contextlib, threading
             def interrupt():
                 open("fifo").read()
-                try:
+                with contextlib.suppress(NotImplementedError):
                     comm.send(1, 1)
-                except NotImplementedError as error:
-                    print(str(error).split(",")[0])
                 open("fifo", "w").close()
-            os.mkfifo("fifo")
-            threading.Thread(target=interrupt).start()
-            comm.sendrecv(1, 1)
-        else:
-            comm.recv()
-            open("fifo", "w").close()
-            open("fifo").read()
-            comm.send(1, 0)
-        """
-    )
-    assert lines == [["THREAD_MULTIPLE"], []]
+            if rank == 0:
+                os.mkfifo("fifo")
+                threading.Thread(target=interrupt).start()
+                comm.sendrecv(1, 1)
+            else:
+                comm.recv()
+                open("fifo", "w").close()
+                open("fifo").read()
+                comm.send(1, 0)
+            """
+        )
+    assert lines_of(raised.value) == [(6, "interrupt")]
+
+
+def test_a_deadlock_says_that_another_thread_might_have_ended_it(run):
+    with pytest.raises(pdev.DeadlockError, match="CPU:0 has other threads"):
+        run("import threading\nthreading.Timer(100, comm.send, (1, 0)).start()\ncomm.recv()", 1)
 
 
 def test_a_hang_under_stress_shows_where_the_rank_is(script):

@@ -85,6 +85,25 @@ def test_starting_and_ending_by_hand(run):
     assert lines == [["False 1 1", "True 4499998500000"], ["False 1 1"]]
 
 
+def test_options_come_from_the_environment_too(run, monkeypatch):
+    for name, value in (
+        ("RC_INITIALIZE", "no"),
+        ("RC_IRECV_BUFSZ", "lots"),
+        ("PICKLE_PROTOCOL", "3"),
+    ):
+        monkeypatch.setenv(f"MPI4PY_{name}", value)
+    lines = run(
+        """
+        with warnings.catch_warnings(record=True) as warned:
+            from mpi4py import MPI
+        print(MPI.Is_initialized(), MPI.pickle.PROTOCOL, warned[0].message)
+        """,
+        devices=1,
+        head="import warnings",
+    )
+    assert lines == [["False 3 mpi4py.rc.irecv_bufsz: unexpected value 'lots'"]]
+
+
 def test_a_ranks_children_get_no_channel(run):
     lines = run(
         """

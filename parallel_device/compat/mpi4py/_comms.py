@@ -25,8 +25,8 @@ _COLLECTIVES = """Allgather Allgatherv Allreduce Alltoall Alltoallv Alltoallw Ba
 @lacks(
     ATTRIBUTES,
     """Ack_failed Agree Attach_buffer Call_errhandler Create_errhandler Detach_buffer Disconnect
-    Dup_with_info Flush_buffer Get_failed Get_info Iagree Idup Idup_with_info Iflush_buffer
-    Is_revoked Ishrink Join Revoke Set_info Shrink info""",
+    Dup_with_info Flush_buffer Get_errhandler Get_failed Get_info Iagree Idup Idup_with_info
+    Iflush_buffer Is_revoked Ishrink Join Revoke Set_info Shrink info""",
     *(f"{name}_init" for name in f"Bsend Precv Psend Recv Rsend Send Ssend {_COLLECTIVES}".split()),
 )
 class Comm(Handle[Context], error_class="ERR_COMM"):
@@ -110,9 +110,6 @@ class Comm(Handle[Context], error_class="ERR_COMM"):
         if keyval != c.TAG_UB:
             raise refusal("MPI.Comm.Get_attr of anything but TAG_UB")
         return LARGEST_TAG
-
-    def Get_errhandler(self) -> int:
-        return c.ERRORS_RETURN
 
     def Set_errhandler(self, errhandler: int) -> None:
         if errhandler != c.ERRORS_RETURN:

@@ -4,11 +4,10 @@ import threading
 import time
 from dataclasses import dataclass
 
-from . import rc
+from . import _options, rc
 from ._constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SERIALIZED, VERSION, error
 from ._link import link
 
-_LEVELS = "single", "funneled", "serialized", "multiple"
 _LEAST_TICK, _MOST_TICK = 1e-6, 0.01
 
 
@@ -28,9 +27,10 @@ _state = _State()
 
 
 def on_import() -> None:
-    """Initialize, unless `rc` says not to."""
+    """Read the options, and initialize unless they say not to."""
+    _options.read()
     if rc.initialize:
-        Init_thread(_LEVELS.index(rc.thread_level) if rc.threads else 0)
+        Init_thread(_options.THREAD_LEVELS.index(rc.thread_level) if rc.threads else 0)
 
 
 def require_running() -> None:

@@ -8,6 +8,7 @@ import time
 import traceback
 from typing import Any, NoReturn
 
+from ._failures import record_of
 from ._uncovered import refusal
 from ._wire import Channel, Place
 
@@ -24,6 +25,7 @@ class Link:
         self.is_strict = False  # the program is held to the standard
         self.is_simulated = False
         self.is_forked = False  # this is a child of the rank, which may make no calls
+        self._refused: dict[str, Any] | None = None  # any thread may set it, atomically
         self._lock = threading.Lock()  # guards the channel and the fields below
         self._is_over = False
         self._cpu = self._cpu_mark = 0.0  # the script's own CPU time, if it is simulated
@@ -49,16 +51,21 @@ class Link:
         if self.is_forked:
             raise refusal(f"{call or verb} in a process that a rank has forked")
         if not self._lock.acquire(blocking=False):
-            raise refusal(f"THREAD_MULTIPLE, which {call or verb} during another call would need,")
+            raise self._overlap(call or verb)
         try:
             if self._is_over:
                 os._exit(1)
             if self.is_simulated:
                 self._cpu += time.process_time() - self._cpu_mark
-            self._channel.send((verb, arguments, call, calling_place(), self._cpu))
+            if self._refused is not None:
+                verb, arguments, self._is_over = "fail", (self._refused,), True
+            caller = call, calling_place(), self._cpu, threading.active_count()
+            self._channel.send((verb, arguments, *caller))
             answer = self._channel.receive()
             if self.is_simulated:
                 self._cpu_mark = time.process_time()
+            if self._is_over:
+                os._exit(1)
             return answer
         except ConnectionError:  # the run is over
             os._exit(1)
@@ -78,6 +85,13 @@ class Link:
         print(f"That was raised {when}, so the rank is ended.", file=sys.stderr, flush=True)
         signal.raise_signal(signal.SIGKILL)
         raise error
+
+    def _overlap(self, call: str) -> NotImplementedError:
+        """It also fails the next call, since an error in a thread would not end the script."""
+        error = refusal(f"THREAD_MULTIPLE, which {call} during another thread's call needs,")
+        frames = [(x.filename, x.lineno, x.name) for x in traceback.extract_stack()]
+        self._refused = record_of(error) | {"frames": frames}
+        return error
 
     def _disown(self) -> None:
         if not self.is_forked:

@@ -22,7 +22,7 @@ class Program:
         kinds = self.messages, self.moving, self.reducing, self.objects, self.split, self.finish
         for _ in range(CALLS):
             kind, place = self.draw.choice(kinds), self.draw.randrange(len(self.comms))
-            # What a call draws depends on its communicator's size, so it has a generator of its own.
+            # What a call draws depends on its communicator's size, so it has its own generator.
             self.own = random.Random(self.draw.random())
             self.comm, self.dtype = self.comms[place], self.own.choice("hilBfdD")
             kind()
