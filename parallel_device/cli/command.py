@@ -1,8 +1,10 @@
 """From the command line to a subcommand, and from its end to an exit status."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from loguru import logger
@@ -10,11 +12,11 @@ from loguru import logger
 import parallel_device
 from device_thread import gate
 from device_thread.errors import printable
-from parallel_device.cli import calibrate, failures, outputs, run, simulate, stress
+from parallel_device.cli import failures, outputs
 from parallel_device.cli.failures import Status, UsageError
 
-# Each has `add_arguments(parser)` and `perform(options)`, and its docstring is its help.
-_SUBCOMMANDS = {"run": run, "simulate": simulate, "stress": stress, "calibrate": calibrate}
+# Each is a module with `add_arguments(parser)` and `perform(options)`. Its docstring is its help.
+_SUBCOMMANDS = "run", "simulate", "stress", "calibrate"
 _WITHOUT_A_PROGRAM = {"calibrate"}
 
 
@@ -34,7 +36,7 @@ def _perform(options: argparse.Namespace) -> Status:
     try:
         outputs.refuse_overwriting(options)
         with outputs.ending_at_a_closed_pipe(), failures.telling_of_exits():
-            _SUBCOMMANDS[options.subcommand].perform(options)
+            _module(options.subcommand).perform(options)
     except UsageError as error:
         print(printable(f"parallel-device: {error}"), file=sys.stderr)
         return Status.USAGE
@@ -44,6 +46,10 @@ def _perform(options: argparse.Namespace) -> Status:
         failures.show(error, internals=options.verbose)
         return Status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Status.FAILED
     return Status.OK
+
+
+def _module(subcommand: str) -> ModuleType:
+    return importlib.import_module(f"parallel_device.cli.{subcommand}")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,7 +62,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
     version = f"%(prog)s {parallel_device.__version__}, with the {gate.KIND} gate"
     parser.add_argument("--version", action="version", version=version)
     choices = parser.add_subparsers(dest="subcommand", required=True)
-    for name, module in _SUBCOMMANDS.items():
+    # Only the one that is named is loaded, so that `run` starts without the simulator.
+    for name in set(words[:1]).intersection(_SUBCOMMANDS) or _SUBCOMMANDS:
+        module = _module(name)
         subparser = choices.add_parser(
             name,
             help=module.__doc__,
@@ -80,7 +88,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
     # What argparse makes of `--` differs between Python versions, so it never sees a program's.
     end = words.index("--") if "--" in words else len(words)
-    ours = stress.spell_out(words[:end]) if words[:1] == ["stress"] else words[:end]
+    ours = _module("stress").spell_out(words[:end]) if words[:1] == ["stress"] else words[:end]
     options, unknown = parser.parse_known_args(ours)
     if options.subcommand in _WITHOUT_A_PROGRAM:
         return parser.parse_args(words)

@@ -25,7 +25,6 @@ from parallel_device.compat.servers import Servers
 from parallel_device.compat.standards import Standards
 from parallel_device.host.device import ParallelDevice
 from parallel_device.runtime.call import current_member
-from parallel_device.simulation.simulator import Simulator
 
 _HASH_SEEDS, _HASH_SEEDS_UNDER_STRESS = 2, 4  # each takes a server, which must load NumPy
 _CLEAN_UP_SECONDS = 2.0  # for the exit handlers and files of a rank that has raised
@@ -67,8 +66,8 @@ class Run:
         controls = servers.controls(
             min(size, _HASH_SEEDS_UNDER_STRESS if is_strict else _HASH_SEEDS)
         )
-        cluster = device._world.cluster if isinstance(device, Simulator) else None
-        per_node = cluster and cluster.devices_per_node
+        world = getattr(device, "_world", None)  # a simulator's
+        per_node = world and world.cluster and world.cluster.devices_per_node
         job: dict[str, Any] = {
             "argv": argv,
             "is_module": is_module,
@@ -76,7 +75,7 @@ class Run:
             "environment": dict(os.environ),
             "size": size,
             "is_strict": is_strict,
-            "is_simulated": isinstance(device, Simulator),
+            "is_simulated": world is not None,
             "version": parallel_device.__version__,
         }
         outputs = self.stdout, Output("stderr")

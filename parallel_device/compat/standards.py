@@ -1,12 +1,14 @@
 """How strictly a run holds its program to the MPI standard."""
 
 import warnings
+from typing import TYPE_CHECKING
 
 from device_thread.errors import MismatchError
 from parallel_device.host.device import ParallelDevice
 from parallel_device.runtime.failures import stacks
-from parallel_device.stress.device import StressDevice
-from parallel_device.stress.disturbances import DisturbedDevice
+
+if TYPE_CHECKING:  # `run` starts sooner without the stress runner
+    from parallel_device.stress.observations import Observations
 
 _MOST_WARNINGS = 10
 
@@ -15,9 +17,9 @@ class Standards:
     """Under stress, a breach fails the run. Elsewhere it is a warning, as common MPIs allow it."""
 
     def __init__(self, device: ParallelDevice) -> None:
-        self.are_strict = isinstance(device, StressDevice | DisturbedDevice)
+        self.are_strict = device._backend.is_under_stress
         self.leftovers: list[MismatchError] | None = None if self.are_strict else []
-        self._seen = device.seen if isinstance(device, StressDevice) else None
+        self._seen: Observations | None = getattr(device, "seen", None)  # in a search
         self._warnings: dict[str, str] = {}  # the first for each place. Each use is atomic
 
     def breach(self, error: MismatchError, where: str) -> None:

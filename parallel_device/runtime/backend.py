@@ -41,6 +41,7 @@ class Backend(Storage, ABC):
     """Starts devices and ends them."""
 
     is_local = True  # device code runs in this process
+    is_under_stress = False
 
     @abstractmethod
     def launch(self, step: Step) -> None:

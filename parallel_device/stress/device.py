@@ -57,6 +57,7 @@ class StressDevice(Simulator):
 
 
 class _Backend(SimulatedBackend):
+    is_under_stress = True
     seen: Observations
 
     def place(self, components: Sequence[Any], library: Library | None) -> tuple[Any, ...]:

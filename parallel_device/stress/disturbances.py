@@ -69,6 +69,7 @@ class Disturbance(Observer):
 
 
 class _Backend(ThreadBackend):
+    is_under_stress = True
     observer: Observer
 
     def launch(self, step: Step) -> None:

@@ -8,11 +8,13 @@ import tempfile
 from pathlib import Path
 
 from harness import figure, race, seconds, timed, versus
+from peers.contest import KEEP_MEMORY
 
 from parallel_device.compat import mpi4py_program
 from parallel_device.stress import explore
 
 CALLS = Path(__file__).with_name("mpi4py_calls.py")
+MALLOC = [f"{name}={value}" for name, value in KEEP_MEMORY.items()]
 SMALL = """\
 from mpi4py import MPI
 comm = MPI.COMM_WORLD
@@ -24,7 +26,7 @@ assert comm.allreduce(1) == comm.size
 def launchers(script, ranks):
     commands = {
         "ours": ["parallel-device", "run", script, "--mpi4py", "--devices", str(ranks)],
-        "mpiexec": ["mpiexec", "-n", str(ranks), sys.executable, script],
+        "mpiexec": ["env", *MALLOC, "mpiexec", "-n", str(ranks), sys.executable, script],
     }
     return {
         name: lambda c=command: subprocess.check_output(c) for name, command in commands.items()

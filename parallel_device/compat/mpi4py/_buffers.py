@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ._constants import error
 from ._datatypes import Datatype, as_datatype
 from ._link import link
-from ._memory import NOTHING, Bytes, take_in
+from ._memory import Bytes, take_in
 
 
 class Block(NamedTuple):
@@ -24,11 +26,14 @@ class Block(NamedTuple):
         return self.data.view(self.datatype._state.dtype)
 
     def __str__(self) -> str:
-        return f"{self.datatype._state.dtype}[{len(self.data) // self.datatype.extent}]"
+        element = self.datatype._state
+        return f"{element.spelling}[{len(self.data) // element.dtype.itemsize}]"
 
 
 def one(spec: Any, writes: bool) -> Block:
     """The buffer of a message, a broadcast or a reduction."""
+    if type(spec) is np.ndarray:
+        return Block(*take_in(spec, None, writes))
     return equal(spec, 1, writes)[0]
 
 
@@ -36,11 +41,8 @@ def equal(spec: Any, size: int, writes: bool) -> list[Block]:
     """A buffer with a block for each of `size` ranks. A count is that of one block."""
     buffer, count, start, datatype = _parts(spec, (list, tuple))
     data, datatype = take_in(buffer, datatype, writes)
-    if count is None and start is None and size == 1:
-        _count_of(data, datatype)
-        return [Block(data, datatype)]
     start = 0 if start is None else operator.index(start)
-    if not 0 <= start * datatype.extent <= len(data):
+    if start and not 0 <= start * datatype.extent <= len(data):
         raise ValueError(f"message: displacement {start} out of bounds")
     if count is None:
         count, rest = divmod(_count_of(data, datatype) - start, size)
@@ -122,17 +124,13 @@ def complain(text: str) -> None:
 
 def require_apart(sent: Sequence[Block], filled: Sequence[Block]) -> None:
     """Refuse one buffer for both sending and receiving."""
-    if sent and filled and len(sent[0].data) and _address(sent[0]) == _address(filled[0]):
+    overlap = sent and filled and np.may_share_memory(sent[0].data, filled[0].data)
+    if overlap and sent[0].data.ctypes.data == filled[0].data.ctypes.data:
         raise error("ERR_BUFFER", "sendbuf and recvbuf are the same memory. Use MPI.IN_PLACE.")
 
 
-def _address(block: Block) -> int:
-    address: int = block.data.__array_interface__["data"][0]
-    return address
-
-
 def _spelled(signature: str) -> str:
-    return str(NOTHING.view(signature).dtype)
+    return str(np.dtype(signature))
 
 
 def _parts(spec: Any, pairs: tuple[type, ...]) -> tuple[Any, Any, Any, Datatype | None]:

@@ -56,6 +56,9 @@ class Element:
     dtype: np.dtype[Any]
     signature: str  # on which sender and receiver must agree. Empty for bytes, which fit all
 
+    def __post_init__(self) -> None:
+        self.spelling = str(self.dtype)
+
 
 @lacks(
     ATTRIBUTES,
