@@ -3,7 +3,8 @@
 - A page's `python` blocks run in order, in one namespace, each as the file `example.py`.
 - The `text` block right after one is all that it prints, then its error without the traceback.
   With no such block it must print nothing and raise nothing.
-- A `python` block that begins `# name.py` is also saved under that name.
+- A `python` block that begins `# name.py` is also saved under that name. If it imports mpi4py, it is
+  only saved.
 - One that begins `# needs: torch` is left to tests/libraries/, so no other may depend on it.
 - In `console` blocks, each `$ parallel-device ...` runs, and must print what follows it.
 - In shown output, `...` stands for anything.
@@ -26,7 +27,7 @@ import pytest
 
 import device_thread
 import parallel_device as pdev
-from parallel_device import autodiff, mpi, simulation, stress
+from parallel_device import autodiff, compat, mpi, simulation, stress
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +40,8 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def run_python(source, namespace):
     if name := re.match(r"# (\w+\.py)\n", source):
         Path(name[1]).write_text(source)
+        if "from mpi4py" in source:
+            return ""
     with contextlib.redirect_stdout(io.StringIO()) as output:
         try:
             exec(compile(source, "example.py", "exec"), namespace)
@@ -110,7 +113,7 @@ def test_the_readme_lists_every_page():
 def test_the_api_page_names_every_export_and_its_members():
     named = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
     public = set()
-    for package in pdev, autodiff, mpi, simulation, stress, device_thread:
+    for package in pdev, autodiff, compat, mpi, simulation, stress, device_thread:
         for name in package.__all__:
             public.add(name)
             if inspect.isclass(export := getattr(package, name)):
