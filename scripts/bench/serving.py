@@ -13,14 +13,14 @@ RELEASE = "fd46cb4"
 
 
 @contextlib.contextmanager
-def served(checkout=ROOT, python=sys.executable, **settings):
+def served(checkout=ROOT, **settings):
     """A function that has the library in `checkout` run a workload, and returns its figure."""
 
     def ask(name):
         print(name, file=process.stdin, flush=True)
         return float(process.stdout.readline())
 
-    command = [python, Path(__file__).with_name("workloads.py"), checkout]
+    command = [sys.executable, Path(__file__).with_name("workloads.py"), checkout]
     environment = os.environ | settings | {"PYTHONPATH": str(checkout)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=checkout, env=environment, text=True, **pipes) as process:
