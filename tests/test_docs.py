@@ -3,8 +3,8 @@
 - A page's `python` blocks run in order, in one namespace, each as the file `example.py`.
 - The `text` block right after one is all that it prints, then its error without the traceback.
   With no such block it must print nothing and raise nothing.
-- A `python` block that begins `# name.py` is also saved under that name. If it imports mpi4py, it is
-  only saved.
+- A `python` block that begins `# name.py` is also saved under that name.
+  If it imports mpi4py, it is only saved.
 - One that begins `# needs: torch` is left to tests/libraries/, so no other may depend on it.
 - In `console` blocks, each `$ parallel-device ...` runs, and must print what follows it.
 - In shown output, `...` stands for anything.

@@ -134,7 +134,7 @@ def _function(module: ModuleType, source: str, name: str) -> Program:
         raise UsageError(
             f"{source} has no function {name!r}. Define `def {name or 'main'}(device):`"
             + (f", or pick one of {', '.join(own)} with {source}:NAME." if own else ".")
-            + f" {_FOR_MPI4PY}" * ("mpi4py.MPI" in sys.modules)
+            + (f" {_FOR_MPI4PY}" if "mpi4py.MPI" in sys.modules else "")
         )
     lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
     if any(test(function) for test in lazy):

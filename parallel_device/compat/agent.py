@@ -6,7 +6,7 @@ from typing import Any
 
 from device_thread.errors import Cancelled, DeadlockError, FailedPreconditionError, MismatchError
 from parallel_device.compat import calls, errors
-from parallel_device.compat.mpi4py._wire import SELF, WORLD, Place
+from parallel_device.compat.mpi4py._wire import SELF, WORLD, Place, Post
 from parallel_device.compat.process import Process
 from parallel_device.compat.standards import Standards
 from parallel_device.rules.mesh import Group
@@ -15,8 +15,6 @@ from parallel_device.runtime.failures.frames import site_at
 from parallel_device.runtime.failures.records import Alias
 from parallel_device.runtime.step import Member
 from parallel_device.spmd import context, messages, operations
-
-_Post = tuple[str, Any, dict[str, Any]]
 
 
 class Agent:
@@ -28,6 +26,7 @@ class Agent:
     def __init__(self, process: Process, job: dict[str, Any], standards: Standards) -> None:
         self.process = process
         self.has_imported = True  # `mpi4py.MPI`, for all that is known
+        self.has_started = False  # any request
         self.is_cleaning_up = False  # after its exception
         self.exit_text = ""  # where and why it has called `sys.exit`
         self._standards = standards
@@ -36,7 +35,7 @@ class Agent:
         self._comms: dict[int, tuple[Group, str]] = {}  # by number, each with its words
         self._numbers = itertools.count()
         self._started: dict[int, tuple[operations.Operation[Any], calls.Prepared, Alias]] = {}
-        self._detached: list[int] = []  # sends that the script will not wait for
+        self._detached: dict[int, bool] = {}  # sends that the script will not wait for
         self._is_finalizing = False
 
     def serve(self, member: Member) -> None:
@@ -89,7 +88,7 @@ class Agent:
 
     # Calls
 
-    def perform(self, comm: int, posts: list[_Post]) -> Any:
+    def perform(self, comm: int, posts: list[Post]) -> Any:
         """Make the calls together, and give the result of the last."""
         others = self.start(comm, posts[:-1]) if len(posts) > 1 else []
         prepared = calls.prepare(*posts[-1], self._on(comm), self._text)
@@ -98,8 +97,9 @@ class Agent:
             self.wait(others)
         return prepared.answer(result)
 
-    def start(self, comm: int, posts: list[_Post]) -> list[int]:
+    def start(self, comm: int, posts: list[Post]) -> list[int]:
         """Start the calls, and give a number for each."""
+        self.has_started = True
         numbers = [next(self._numbers) for _ in posts]
         for number, post in zip(numbers, posts, strict=True):
             prepared = calls.prepare(*post, self._on(comm), self._text)
@@ -122,11 +122,19 @@ class Agent:
 
     def cancel(self, number: int) -> bool:
         """Withdraw it, if that can be done."""
-        return self._started[number][0].cancel() and bool(self._started.pop(number))
+        is_withdrawn = self._started[number][0].cancel()
+        if is_withdrawn:
+            del self._started[number]
+        return is_withdrawn
 
-    def detach(self, number: int) -> None:
-        """Wait for it only at the end."""
-        self._detached.append(number)
+    def detach(self, number: int, is_buffered: bool) -> None:
+        """Wait for it only at the end, or in `flush` if it uses the attached buffer."""
+        self._detached[number] = is_buffered
+
+    def flush(self) -> None:
+        """Wait for the sends that use the attached buffer."""
+        self.wait([number for number, is_buffered in self._detached.items() if is_buffered])
+        self._detached = {number: False for number in self._detached if number in self._started}
 
     def probe(self, comm: int, block: bool, options: dict[str, Any]) -> tuple[Any, ...] | None:
         """The source, tag and size of a message, if there is one."""
@@ -182,7 +190,7 @@ class Agent:
     def exit(self, stack: list[Place], message: str | None) -> None:
         """It is leaving with a status other than 0."""
         own = [place for place in stack if not stacks.is_ours(place[0])]
-        self.exit_text = f" at {stacks.show_place(own[-1])}" + f": {message}" * bool(message)
+        self.exit_text = f" at {stacks.show_place(own[-1])}" + (f": {message}" if message else "")
 
     def goodbye(self, has_imported: bool) -> None:
         """Its script has ended. Like every request, this tells its CPU time."""
@@ -192,7 +200,8 @@ class Agent:
         """It has called `Abort`, perhaps while it handled an exception."""
         text = f"{self._label} called {self._text} at {stacks.show(self._alias.site)}"
         error = errors.located(errors.RankExit(code % 256 or 1, text), self.process.stack())
-        raise error from None if cause is None else errors.rebuilt(cause)
+        error.__cause__ = None if cause is None else errors.rebuilt(cause)
+        raise error
 
     def fail(self, record: dict[str, Any]) -> None:
         """Its script has raised."""

@@ -1,5 +1,6 @@
 """The table from what a rank posts to our own calls, and mpi4py's words for their mistakes."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -51,14 +52,14 @@ def pattern(source: int | None, tag: int | None) -> dict[str, Any]:
 
 
 def _post_send(
-    call: GroupCall, /, data: Any, over: Any, signature: str, to: int, tag: int, **synchronous: bool
+    call: GroupCall, /, data: Any, over: Any, signature: str, to: int, tag: int, synchronous: bool
 ) -> Operation[None]:
     group, leaves = call.join(over), [np.frombuffer(data, np.uint8)]
-    call.options = {"to": to, "tag": tag, **synchronous}
+    call.options = {"to": to, "tag": tag, "synchronous": synchronous}
     call.checkpoint(leaves)
     value, nbytes = (signature, leaves[0]), len(leaves[0])  # which nothing else refers to
     message = Message(call, group.context, call.rank, group.ranks[to], tag, value, nbytes)
-    message.is_synchronous = bool(synchronous)
+    message.is_synchronous = synchronous
     return call.matcher.send(message)
 
 
@@ -129,10 +130,9 @@ def _exscan(value: Any, over: Group, text: str) -> Prepared:
 
 def _join(fold: Callable[[Any, Any], Any], earlier: list[Any], later: list[Any]) -> list[Any]:
     if len(earlier) == 1 and bytes not in (type(earlier[0]), type(later[0])):  # no pickles
-        try:
+        # What goes wrong here is left to the rank, where the script can catch it.
+        with contextlib.suppress(Exception), np.errstate(all="raise"):
             return [fold(earlier[0], later[0])]
-        except Exception:
-            pass  # the rank will raise it again, where the script can catch it
     return earlier + later
 
 

@@ -11,7 +11,7 @@ class Output:
         self._name, self._keeps = name, keeps
         self._is_terminal = getattr(sys, name) is not None and getattr(sys, name).isatty()
         self._lock = threading.Lock()  # guards the fields below, and keeps writes apart
-        self.kept: dict[int, bytearray] = {}  # by rank, all that it has written
+        self._kept: dict[int, bytearray] = {}  # by rank, all that it has written
         self._unfinished: dict[int, bytearray] = {}  # by rank, the start of its next line
         self._in_mid_line: int | None = None  # the rank whose text the stream ends with, if so
 
@@ -22,13 +22,18 @@ class Output:
         end = len(data) if is_urgent else data.rfind(b"\n") + 1
         with self._lock:
             if self._keeps:
-                self.kept.setdefault(rank, bytearray()).extend(data)
+                self._kept.setdefault(rank, bytearray()).extend(data)
             line = self._unfinished.setdefault(rank, bytearray())
             if end or is_urgent:
                 self._unfinished[rank] = bytearray(data[end:])
                 self._write(rank, line + data[:end])
             else:
                 line += data
+
+    def lines(self, rank: int) -> list[str]:
+        """All that a rank has written, if that is kept."""
+        with self._lock:
+            return self._kept.get(rank, b"").decode(errors="surrogateescape").splitlines()
 
     def _write(self, rank: int, data: bytearray) -> None:
         stream = getattr(sys, self._name)

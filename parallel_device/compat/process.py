@@ -62,7 +62,7 @@ class Process:
         self._channel = Channel(self._socket.fileno(), memory.take)
         self._streams = {each.fileno(): out for each, out in zip(streams, outputs, strict=True)}
         self._poller = select.poll()
-        for descriptor in self._alarm, self._socket.fileno(), *self._streams:
+        for descriptor in self._alarm, self._socket, self._lifeline, *self._streams:
             self._poller.register(descriptor, select.POLLIN)
 
     def send(self, message: object) -> None:
@@ -72,15 +72,15 @@ class Process:
 
     def receive(self) -> Any:
         """Its next request, after all that it has printed. `None` after its end or a stop."""
-        if self._await(self._socket.fileno()):
-            with contextlib.suppress(ConnectionError):
-                return self._channel.receive()
-            self._poller.unregister(self._socket)
-            self._poller.register(self._lifeline, select.POLLIN)
-            if self._await(self._lifeline.fileno()):
-                self.status = self._read_number()
-                self._poller.unregister(self._lifeline)
-                self._await(None)  # as `mpiexec` does, for children that it has left running
+        while self.status is None:
+            ready = self._poll(None)
+            if self._alarm in ready:
+                break
+            if self._channel.descriptor in ready:
+                try:
+                    return self._channel.receive()
+                except ConnectionError:
+                    self._stop_polling(self._channel.descriptor)
         return None
 
     def stack(self) -> list[Place]:
@@ -90,7 +90,7 @@ class Process:
             waiter = select.poll()
             waiter.register(self._dumps, select.POLLIN)
             with contextlib.suppress(OSError):
-                os.kill(self._pid, signal.SIGURG)  # which any other process would ignore
+                os.kill(self._pid, signal.SIGURG)
             while not _LAST_FRAME.search(text) and waiter.poll(_milliseconds_until(deadline)):
                 if not (data := os.read(self._dumps.fileno(), _CHUNK_BYTES)):
                     break
@@ -100,20 +100,17 @@ class Process:
         ]
         return [frame for frame in frames[-2::-1] if not stacks.is_ours(frame[0])]
 
-    def has_ended(self, seconds: float = 0) -> bool:
-        """Whether it ends within so many seconds. That sets `status`."""
-        if self.status is None:
-            poller, deadline = select.poll(), time.monotonic() + seconds
-            for descriptor in self._lifeline.fileno(), *self._streams:
-                poller.register(descriptor, select.POLLIN)
-            while self.status is None:
-                ready = dict(poller.poll(_milliseconds_until(deadline)))
-                if self._lifeline.fileno() in ready:
-                    self.status = self._read_number()
-                elif time.monotonic() >= deadline:
-                    return False
-                self._forward(ready, poller)
-        return True
+    def crash(self) -> int | None:
+        """The signal that has ended it, if one has."""
+        self._poll(0)
+        return -self.status if self.status is not None and self.status < 0 else None
+
+    def let_finish(self, deadline: float) -> None:
+        """Wait until it has ended, and whatever it has started has closed its streams."""
+        self._stop_polling(self._alarm)
+        self._stop_polling(self._channel.descriptor)
+        while (self.status is None or self._streams) and time.monotonic() < deadline:
+            self._poll(_milliseconds_until(deadline))
 
     def kill(self) -> None:
         """Have the server end it, and all that it has started."""
@@ -121,35 +118,46 @@ class Process:
             self._lifeline.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        """After `kill`, wait until it is gone, and pass on its last output."""
+        """Kill it, wait until it is gone, and pass on its last output."""
+        self.kill()
         with self._dumping, self._closing:
-            while self._lifeline.recv(NUMBER.size):
-                pass
+            with contextlib.suppress(UnavailableError):
+                self._read_status()
+                self._lifeline.recv(1)  # which the server closes once the process is gone
             for descriptor, output in self._streams.items():
                 os.set_blocking(descriptor, False)
                 with contextlib.suppress(BlockingIOError):
                     output.add(self.rank, os.read(descriptor, _CHUNK_BYTES))
                 output.add(self.rank, b"")
 
-    def _await(self, wanted: int | None) -> bool:
-        """Pass on output until `wanted` is readable, or else until no more can come."""
-        while wanted is not None or self._streams:
-            ready = dict(self._poller.poll())
-            if self._alarm in ready:
-                return False
-            self._forward(ready, self._poller)
-            if wanted in ready:
-                break
-        return True
-
-    def _forward(self, ready: dict[int, int], poller: "select.poll") -> None:
+    def _poll(self, milliseconds: float | None) -> dict[int, int]:
+        """Wait for any news, pass on output, note an exit, and say which descriptors were ready."""
+        ready = dict(self._poller.poll(milliseconds))
         for descriptor in ready:
             if output := self._streams.get(descriptor):
                 data = os.read(descriptor, _CHUNK_BYTES)  # all that a pipe can hold
                 if not data:
-                    poller.unregister(descriptor)
+                    self._stop_polling(descriptor)
                     del self._streams[descriptor]
                 output.add(self.rank, data)
+            elif descriptor == self._lifeline.fileno():
+                self._stop_polling(descriptor)
+                self._read_status()
+        return ready
+
+    def _stop_polling(self, descriptor: int) -> None:
+        with contextlib.suppress(KeyError):
+            self._poller.unregister(descriptor)
+
+    def _read_status(self) -> None:
+        if self.status is None:
+            try:
+                self.status = self._read_number()
+            except UnavailableError:  # so nobody else will end it
+                self.status = -signal.SIGKILL
+                with contextlib.suppress(OSError):
+                    os.killpg(self._pid, signal.SIGKILL)
+                raise
 
     def _read_number(self) -> int:
         with contextlib.suppress(ConnectionError):

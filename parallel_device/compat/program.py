@@ -51,9 +51,7 @@ def mpi4py_program(
         run.perform(servers, argv, is_module)
         if not compare_output:
             return None
-        texts = (run.stdout.kept.get(rank, b"") for rank in range(len(device)))
-        lines = [text.decode(errors="surrogateescape").splitlines() for text in texts]
-        return {f"output of rank {rank}": own for rank, own in enumerate(lines)}
+        return {f"output of rank {rank}": run.stdout.lines(rank) for rank in range(len(device))}
 
     main.__name__ = os.path.basename(argv[0])  # which a replay token knows its program by
     return main
@@ -72,6 +70,10 @@ def _checked_words(script: Any, args: Any) -> list[str]:
 def _is_module(script: str) -> bool:
     if os.path.isfile(script):
         return False
+    if script == "mpi4py":
+        raise InvalidArgumentError(
+            "there is no need for the module mpi4py. Give the script itself."
+        )
     top, *parts = script.split(".")
     is_name = not script.endswith(".py") and all(map(str.isidentifier, [top, *parts]))
     if is_name and (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)):

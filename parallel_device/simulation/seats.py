@@ -78,6 +78,7 @@ class Seat:
         self.due = 0.0  # when it was last made ready to go on
         self.points = 0  # cancellation points so far
         self.site: stacks.Site | None = None  # of the latest
+        self.runs_elsewhere = False  # in a process that cannot be seen to be busy
         self.cpu_time: Callable[[], float] = time.thread_time  # asked on its own thread
         self.cpu_mark = 0.0  # its CPU time, up to which it has been charged
         self.computed = 0.0  # seconds, in this step

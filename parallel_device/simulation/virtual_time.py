@@ -168,7 +168,7 @@ class VirtualTime(Clock, Observer):
 
     def measure_with(self, rank: int, cpu_time: Callable[[], float]) -> None:
         seat = self._seats[rank]
-        seat.cpu_time, seat.cpu_mark = cpu_time, cpu_time()
+        seat.runs_elsewhere, seat.cpu_time, seat.cpu_mark = True, cpu_time, cpu_time()
 
     def stop(self) -> None:
         self.turns.stop()

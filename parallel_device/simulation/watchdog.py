@@ -38,8 +38,7 @@ class Watchdog:
         step, seat = self._step, self._turns.holder
         now, cpu = time.monotonic(), time.process_time()
         passed = now - self._looked
-        is_elsewhere = seat is not None and seat.cpu_time is not time.thread_time
-        if is_elsewhere or cpu - self._cpu > _IDLE * passed:
+        if (seat is not None and seat.runs_elsewhere) or cpu - self._cpu > _IDLE * passed:
             self._busy_at = now
         self._looked, self._cpu = now, cpu
         is_recent = now - self._turns.held_since < min(LOOK_EVERY, self._limit)

@@ -30,7 +30,8 @@ class Observations:
         self.lent_out = False  # it has started a collective with `out`
         self.has_choices = False  # it has made a call whose outcome can depend on arrivals
         self.crossed: dict[tuple[str, frozenset[stacks.Site | None]], None] = {}
-        self.warnings: list[str] = []  # of the program's own
+        self.warnings: list[str] = []  # that the program itself gives
+        self.assumptions: tuple[str, ...] = ()  # that it adds to a proof
         self.injected: list[tuple[Injection, str]] = []  # each failure so far, with its call
         self.step: Step | None = None  # the latest
         self.hang: str | None = None  # once set, by any thread, the run is being torn down

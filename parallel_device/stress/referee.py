@@ -181,7 +181,7 @@ class LateReferee(Observer):
         for call in calls:
             # A send that has waited for room in its buffer could have had it from another match.
             needed_room = call.name == "send" and self._has_buffers
-            needed_room &= "synchronous" not in call.options
+            needed_room = needed_room and not call.options.get("synchronous")
             knowledge.end(call, event.whatever_the_answers() if needed_room else event)
 
     def on_call_end(self, call: CallRecord, error: BaseException | None) -> None:

@@ -219,6 +219,7 @@ class ExhaustiveRound(Round):
             caveats.SLEEPING: loops.by_sleep,
         }
         self.assumptions.update(text for text in is_needed if is_needed[text])
+        self.assumptions.update(run.seen.assumptions)
         for site, first in loops.firsts.items():
             if site not in self._ways_to_loops:
                 before = [asked for asked, _ in answers].index(first)

@@ -7,8 +7,9 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.compat import mpi4py_program
-from parallel_device.simulation import Simulator
+from parallel_device.simulation import Cluster, Simulator
 from parallel_device.stress import explore
+from tests.mpi.ranks import assert_gone
 
 FOR_EVER = "__import__('signal').pause()"
 
@@ -76,6 +77,8 @@ def test_an_exception_keeps_its_name_base_text_notes_and_cause(run):
         ("comm.Send([np.ones(2), 3], 0)", ValueError, "buffer has only 16"),
         ("comm.Gatherv(np.ones(1), [np.ones(1), [1], [1], 'd'])", ValueError, "from 8 to 16"),
         ("comm.Gather(np.ones(2), np.ones(1))", RuntimeError, "truncated: in Gather.*float64.1."),
+        ("r = comm.irecv(); MPI.Finalize(); r.test()", RuntimeError, "after MPI.Finalize"),
+        ("MPI.Request.Waitall(iter([comm.irecv()]))", TypeError, "has no len"),
         ("comm.bsend(1, 0)", RuntimeError, "Attach_buffer"),
         ("MPI.Finalize(); comm.barrier()", RuntimeError, "after MPI.Finalize"),
     ],
@@ -171,6 +174,10 @@ LET_PASS = {
     "request = comm.Ibcast(np.ones(1))\nif rank: request.Wait()": "without waiting",
     "comm.Bcast(np.ones(1, 'dl'[rank]))": "bytes of float64 from rank 0 for int64",
     "comm.Bcast(np.ones(1 + rank))": "gets only 8",
+    "comm.Bcast([np.arange(2), MPI.DOUBLE])": "array of int64 is passed as MPI_DOUBLE",
+    "comm.Bcast([np.arange(2), MPI.INT])": "array of int64 is passed as MPI_INT",
+    "comm.Allgatherv(np.ones(2), [np.ones(4), 2, [1, 0], 'd'])": "blocks of recvbuf overlap",
+    "comm.send(1, 0) if rank else comm.Recv(np.ones(9))": "gets a pickle from rank 1",
 }
 
 
@@ -207,7 +214,7 @@ def test_stress_reports_a_buffer_that_is_touched_while_its_request_is_open(scrip
         for request in requests[::-1]: request.Wait()
         """
     )
-    [failure] = explore(mpi4py_program(name), devices=2, runs=1).failures
+    [failure] = explore(mpi4py_program(name), devices=2, runs=2, sends="buffered").failures
     assert failure.kind == "shared_write"
     assert "started at solver.py:3" in str(failure.error)
 
@@ -228,6 +235,73 @@ def test_an_exit_status_is_passed_on(run, text, status, words):
     with pytest.raises(SystemExit, match=words) as raised:
         run(text)
     assert raised.value.code == status
+
+
+def test_a_synchronous_send_does_not_end_on_a_receive_that_another_takes(script):
+    name = script(
+        """
+        comm.Ssend(bytes(10 ** (9 - 3 * rank)), 0) if rank else comm.Recv(bytearray(10**6))
+        comm.barrier()
+        """
+    )
+    network = Cluster(latency="1 us", bandwidth="1 MB/s")
+    with Simulator(3, cluster=network) as device, pytest.raises(pdev.DeadlockError, match="Ssend"):
+        mpi4py_program(name)(device)
+
+
+def test_detaching_the_buffer_may_wait_for_its_messages(script):
+    text = "MPI.Attach_buffer(bytearray(999)); comm.bsend(1, 1 - rank); {}; {}"
+    assert kinds(script(text.format("MPI.Detach_buffer()", "comm.recv()")), runs=2) == ["buffering"]
+    assert kinds(script(text.format("comm.recv()", "MPI.Detach_buffer()")), runs=2) == []
+
+
+def test_a_read_before_the_wait_shows_in_the_output(script):
+    name = script("x = np.ones(1); r = comm.Iallreduce(+x, x); print(x); r.Wait()")
+    report = explore(mpi4py_program(name, compare_output=True), devices=2, exhaustive=True)
+    assert [failure.kind for failure in report.failures] == ["nondeterminism"]
+    assert "read that comes before the wait" in report.warnings[0]
+
+
+def test_a_proof_says_what_it_assumes_of_mpi(script):
+    report = explore(mpi4py_program(script("comm.gather(1)")), devices=2, exhaustive=True)
+    assert "no rank leaves a collective" in str(report) and "a probe has just seen" in str(report)
+
+
+def test_a_search_shows_the_last_words_of_a_rank_that_exits(script):
+    name = script("print('no such option', file=sys.stderr); sys.exit(2)")
+    assert "\n  no such option" in str(explore(mpi4py_program(name), devices=1, runs=1))
+
+
+def test_a_child_does_not_hide_its_ranks_exit(run):
+    with pytest.raises(SystemExit, match="status 3"):
+        run(
+            """
+            import subprocess
+            if rank:
+                child = subprocess.Popen(["sleep", "100"])
+                sys.exit(3)
+            comm.recv()
+            """
+        )
+
+
+def test_the_end_of_a_fork_server_ends_its_ranks(run, tmp_path):
+    with pytest.raises(pdev.UnavailableError, match="server that starts rank 0 has ended"):
+        run(f"open('pid', 'w').write(str(os.getpid())); os.kill(os.getppid(), 9); {FOR_EVER}", 1)
+    assert_gone([([int((tmp_path / "pid").read_text())], [])])
+
+
+def test_a_rank_that_waits_loses_no_output(run, capfd):
+    with pytest.raises(KeyError):
+        run(
+            """
+            if rank == 0:
+                print("unfinished", end="")
+                comm.sendrecv(1, 1)
+            {}[comm.recv()]
+            """
+        )
+    assert capfd.readouterr().out == "unfinished"
 
 
 def test_an_exit_lets_the_others_finish_and_explains_their_deadlock(run, capsys):
@@ -310,6 +384,7 @@ def test_a_hang_under_stress_shows_where_the_rank_is(script):
     [
         (("missing.py",), "no file or module 'missing.py'"),
         (("no.such.module",), "no file or module"),
+        (("mpi4py", ["solver.py"]), "Give the script itself"),
         ((print,), "script must be a path"),
         (("pytest", "-q"), "args a list of strings"),
         (("pytest", [1]), "args a list of strings"),

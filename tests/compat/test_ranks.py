@@ -140,6 +140,20 @@ def test_output_comes_in_whole_lines_and_in_the_order_of_the_calls(run, capfdbin
     assert err == b"\xff unfinished\n\xff unfinished"
 
 
+def test_a_reduction_of_objects_fails_where_the_script_can_catch_it(run):
+    lines = run(
+        """
+        np.seterr(over="raise")
+        for value in np.float64(1e308), np.ones(2 + rank):
+            try:
+                comm.allreduce(value)
+            except Exception as error:
+                print(type(error).__name__)
+        """
+    )
+    assert lines == [["FloatingPointError", "ValueError"]] * 2
+
+
 def test_large_data_arrives_whole(run):
     lines = run(
         """

@@ -4,6 +4,7 @@ from typing import Any
 
 from ._constants import BSEND_OVERHEAD, error
 from ._datatypes import BYTE
+from ._link import link
 from ._memory import take_in
 
 _attached: list[Any] = []  # one at most
@@ -25,6 +26,7 @@ def Attach_buffer(buf: Any) -> None:
 
 
 def Detach_buffer() -> Any:
+    link.ask("flush", call="Detach_buffer()")
     return _attached.pop() if _attached else None
 
 

@@ -13,6 +13,9 @@ from ._datatypes import Datatype, as_datatype
 from ._link import link
 from ._memory import Bytes, take_in
 
+PICKLE = "O"
+"""The signature of an object's bytes."""
+
 
 class Block(NamedTuple):
     """The part of a buffer that goes to one rank, or comes from one."""
@@ -23,7 +26,7 @@ class Block(NamedTuple):
     @property
     def elements(self) -> Any:
         """The same memory, as an array of its datatype."""
-        return self.data.view(self.datatype._state.dtype)
+        return self.data.view(self.datatype._state.number)
 
     def __str__(self) -> str:
         element = self.datatype._state
@@ -40,7 +43,7 @@ def one(spec: Any, writes: bool) -> Block:
 def equal(spec: Any, size: int, writes: bool) -> list[Block]:
     """A buffer with a block for each of `size` ranks. A count is that of one block."""
     buffer, count, start, datatype = _parts(spec, (list, tuple))
-    data, datatype = take_in(buffer, datatype, writes)
+    data, datatype = _take_in(buffer, datatype, writes)
     start = 0 if start is None else operator.index(start)
     if start and not 0 <= start * datatype.extent <= len(data):
         raise ValueError(f"message: displacement {start} out of bounds")
@@ -63,7 +66,7 @@ def equal(spec: Any, size: int, writes: bool) -> list[Block]:
 def varied(spec: Any, size: int, writes: bool) -> list[Block]:
     """As `equal`, for the `v` forms, which have a count and a displacement for each block."""
     buffer, counts, starts, datatype = _parts(spec, (tuple,))
-    data, datatype = take_in(buffer, datatype, writes)
+    data, datatype = _take_in(buffer, datatype, writes)
     if counts is None:
         small, extra = divmod(_count_of(data, datatype), size)
         counts = [small + (place < extra) for place in range(size)]
@@ -72,8 +75,9 @@ def varied(spec: Any, size: int, writes: bool) -> list[Block]:
         starts = [0, *itertools.accumulate(counts[:-1])]
     elif isinstance(starts, Integral):
         starts = [place * int(starts) for place in range(size)]
-    pairs, unit = zip(integers(starts, size), counts, strict=True), datatype.extent
-    return [_cut(data, start * unit, count, datatype) for start, count in pairs]
+    starts = [start * datatype.extent for start in integers(starts, size)]
+    blocks = [_cut(data, at, n, datatype) for at, n in zip(starts, counts, strict=True)]
+    return _checked_apart(blocks, starts, writes)
 
 
 def mixed(spec: Any, size: int, writes: bool) -> list[Block]:
@@ -84,7 +88,8 @@ def mixed(spec: Any, size: int, writes: bool) -> list[Block]:
     counts, starts = layout[0] if len(layout) == 1 else layout or ([1] * size, [0] * size)
     data, _ = take_in(buffer, Datatype(), writes)
     columns = integers(starts, size), integers(counts, size), of_length(datatypes, size)
-    return [_cut(data, at, n, as_datatype(kind)) for at, n, kind in zip(*columns, strict=True)]
+    blocks = [_cut(data, at, n, as_datatype(kind)) for at, n, kind in zip(*columns, strict=True)]
+    return _checked_apart(blocks, columns[0], writes)
 
 
 def of_length(items: Any, size: int) -> list[Any]:
@@ -102,19 +107,31 @@ def integers(items: Any, size: int) -> list[int]:
 
 def fill(block: Block, signature: str, data: Any, sender: int, call: str) -> None:
     """Copy what `sender` has sent into the start of `block`."""
-    own, size = block.datatype._state.signature, len(data)
+    size = len(data)
     if size > len(block.data):
         raise error(
             "ERR_TRUNCATE",
             f"in {call}, rank {sender} has sent {size:,} bytes, but the buffer for them is "
             f"{block}, of {len(block.data):,}. Pass a larger one.",
         )
-    if signature != own and signature and own and size:
-        complain(
-            f"{call} takes the bytes of {_spelled(signature)} from rank {sender} for "
-            f"{_spelled(own)}. Use one datatype on both sides."
-        )
+    require_same_type(signature, block.datatype._state.signature, size, sender, call)
     block.data.data[:size] = data
+
+
+def require_same_type(sent: str, own: str, size: int, sender: int, call: str) -> None:
+    """Complain of two signatures that differ. A pickle may be taken for single bytes."""
+    if sent == own or not (sent and own and size):
+        return
+    if PICKLE not in (sent, own):
+        complain(
+            f"{call} takes the bytes of {np.dtype(sent)} from rank {sender} for {np.dtype(own)}. "
+            "Use one datatype on both sides."
+        )
+    elif {sent, own}.isdisjoint(("u1", "i1", "S1")):
+        complain(
+            f"{call} gets {'a pickle' if sent == PICKLE else 'a buffer'} from rank {sender}. "
+            "Pair send with recv, and Send with Recv."
+        )
 
 
 def complain(text: str) -> None:
@@ -129,8 +146,26 @@ def require_apart(sent: Sequence[Block], filled: Sequence[Block]) -> None:
         raise error("ERR_BUFFER", "sendbuf and recvbuf are the same memory. Use MPI.IN_PLACE.")
 
 
-def _spelled(signature: str) -> str:
-    return str(np.dtype(signature))
+def _take_in(buffer: Any, datatype: Datatype | None, writes: bool) -> tuple[Bytes, Datatype]:
+    """As `take_in`, with a complaint if an array's numbers would be misread."""
+    if datatype and isinstance(buffer, np.ndarray) and buffer.itemsize > 1:
+        own, named = buffer.dtype, datatype._state.dtype
+        are_numbers = own.kind in "iuf" and named.kind in "iuf" and named.itemsize > 1
+        if are_numbers and (own.itemsize, own.kind == "f") != (named.itemsize, named.kind == "f"):
+            complain(
+                f"an array of {own} is passed as {datatype.name}, which is {named}. Leave the "
+                "datatype out, or convert the array with astype or view."
+            )
+    return take_in(buffer, datatype, writes)
+
+
+def _checked_apart(blocks: list[Block], starts: list[int], writes: bool) -> list[Block]:
+    """Complain of blocks that would be received on top of each other."""
+    pairs = zip(starts, blocks, strict=True) if writes else ()
+    spans = sorted((start, start + len(block.data)) for start, block in pairs if len(block.data))
+    if any(end > start for (_, end), (start, _) in itertools.pairwise(spans)):
+        complain("the blocks of recvbuf overlap. Check its counts and displacements.")
+    return blocks
 
 
 def _parts(spec: Any, pairs: tuple[type, ...]) -> tuple[Any, Any, Any, Datatype | None]:

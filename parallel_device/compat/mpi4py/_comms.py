@@ -192,7 +192,7 @@ class Intracomm(Comm):
 
     def Create_group(self, group: Group, tag: int = 0) -> Comm:
         """Only the members of `group` call it."""
-        meeting = made(self._part(group), self._context.identity, "Create_group")
+        meeting = made(self._part(group), -1 - self._context.identity, "group")
         if meeting is None:
             return self._plain_kind._of(None)
         identity, _ = agree(meeting, "Create_group", options=f"tag={tag}")

@@ -58,6 +58,7 @@ class Element:
 
     def __post_init__(self) -> None:
         self.spelling = str(self.dtype)
+        self.number = np.dtype("b") if self.dtype.kind == "S" else self.dtype  # to compute with
 
 
 @lacks(

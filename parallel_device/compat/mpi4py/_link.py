@@ -1,5 +1,6 @@
 """A rank's only way to the others: it asks its device, and waits for the answer."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -32,7 +33,7 @@ class Link:
 
     def open(self, descriptor: int) -> None:
         """Wait until the device says what to run."""
-        self._channel = Channel(descriptor)
+        self._channel, self._streams = Channel(descriptor), (sys.stdout, sys.stderr)
         try:
             self.job = self._channel.receive()
         except ConnectionError:
@@ -59,6 +60,9 @@ class Link:
                 self._cpu += time.process_time() - self._cpu_mark
             if self._refused is not None:
                 verb, arguments, self._is_over = "fail", (self._refused,), True
+            for stream in self._streams:  # or the end of the run could lose what they hold
+                with contextlib.suppress(ValueError):  # it is closed
+                    stream.flush()
             caller = call, calling_place(), self._cpu, threading.active_count()
             self._channel.send((verb, arguments, *caller))
             answer = self._channel.receive()

@@ -23,7 +23,7 @@ class Loan:
         self._origin = call, calling_place()
         self._blocks = [*sent, *filled]
         self._before = [(block.data, block.data.copy()) for block in filled]
-        for block in filled:
+        for block in filled if link.job["poisons"] else ():
             block.data.fill(_POISON)
             _being_filled[self] = None
         self._checksums = self._add_up()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import _buffers, rc
-from ._buffers import Block
+from ._buffers import PICKLE, Block
 from ._constants import ANY_SOURCE, ANY_TAG, PROC_NULL, error
 from ._contexts import Context, checked_tag
 from ._link import link
@@ -33,7 +33,7 @@ def Send(comm: Context, buf: Any, dest: int, tag: int = 0) -> Plan:
 def send(comm: Context, obj: Any, dest: int, tag: int = 0) -> Plan:
     if comm.dest(dest) == PROC_NULL:
         return Plan("", [])
-    return _sending(comm, "", pickle.dumps(obj), dest, tag, [])
+    return _sending(comm, PICKLE, pickle.dumps(obj), dest, tag, [])
 
 
 def Ssend(comm: Context, buf: Any, dest: int, tag: int = 0) -> Plan:
@@ -119,7 +119,8 @@ def probe(
     """The status of the message that a receive would take, if there is one."""
     plan = _receiving(comm, source, tag, status, into_buffer([]))
     found = PROC_NULL, ANY_TAG, 0
-    for _, _, options in plan.posts:
+    if plan.posts:
+        [(_, _, options)] = plan.posts
         found = link.ask("probe", comm.number, block, options, call=f"{name}({plan.options})")
     if found is None:
         return None
@@ -149,7 +150,8 @@ def as_object(room: int | None) -> Finish:
     """How a message ends as an object, whose pickle may have up to `room` bytes."""
 
     def finish(message: Any, status: Status, call: str) -> Any:
-        _, data = _opened(message, status)
+        signature, data = _opened(message, status)
+        _buffers.require_same_type(signature, PICKLE, len(data), status.source, call)
         if room is not None and len(data) > room:
             raise error(
                 "ERR_TRUNCATE",
@@ -177,7 +179,11 @@ def _sending(
     comm: Context, signature: str, data: Any, dest: int, tag: int, sent: list[Block]
 ) -> Plan:
     dest, tag = comm.dest(dest), checked_tag(tag)
-    post = "send", PickleBuffer(data), {"signature": signature, "to": dest, "tag": tag}
+    post = (
+        "send",
+        PickleBuffer(data),
+        {"signature": signature, "to": dest, "tag": tag, "synchronous": False},
+    )
     return Plan(f"dest={dest}, tag={tag}", [post], sent=sent)
 
 

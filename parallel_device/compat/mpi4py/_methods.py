@@ -7,6 +7,7 @@ from typing import Any
 
 from . import _attached, _messages
 from ._constants import ANY_SOURCE, ANY_TAG
+from ._link import link
 from ._matched import Message
 from ._plans import Plan
 from ._requests import Request, Started
@@ -57,7 +58,8 @@ def buffered(plan: Callable[..., Plan], name: str) -> tuple[Any, Any]:
         planned = plan(context, *args, **kwargs)
         for _, data, _ in planned.posts:
             _attached.require_room(len(data.raw()))
-        Request._of(Started(planned, context.number, name)).Free()
+        for number in Started(planned, context.number, name).open:
+            link.ask("detach", number, True)
 
     @functools.wraps(plan)
     def started(self: Any, *args: Any, **kwargs: Any) -> Request:

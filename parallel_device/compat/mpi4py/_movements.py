@@ -14,8 +14,9 @@ from ._buffers import Block, equal, mixed, one, varied
 from ._constants import IN_PLACE
 from ._contexts import Context
 from ._pickling import pickle
-from ._plans import Plan, Post
+from ._plans import Plan
 from ._status import Status
+from ._wire import Post
 
 _Piece: TypeAlias = tuple[str, Any]
 """A signature, and bytes."""

@@ -35,7 +35,7 @@ class Operator:
         element = block.datatype._state
         if (
             self.own is None
-            and (element.dtype.kind if element.signature else "B") not in self.kinds
+            and (element.number.kind if element.signature else "B") not in self.kinds
         ):
             raise error("ERR_OP", f"MPI.{self.name} is not defined for {element.name}.")
 

@@ -9,9 +9,8 @@ from ._contexts import Context
 from ._link import link
 from ._loans import require_unlent
 from ._status import Status
+from ._wire import Post
 
-Post: TypeAlias = tuple[str, Any, dict[str, Any]]
-"""One call for the device to make: its kind in the device's table, its data, and its options."""
 Finish: TypeAlias = Callable[[Any, Status, str], Any]
 """From the last post's result it fills buffers and the status, and gives the call's value.
 

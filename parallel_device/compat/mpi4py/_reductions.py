@@ -100,7 +100,7 @@ def _of_buffers(
     text = f"{sent}, {_shown(operator.name, options)}"
     ufunc = None if kind == "exscan" else operator.for_device
     if ufunc:
-        options |= {"op": ufunc, "dtype": datatype._state.dtype.char}
+        options |= {"op": ufunc, "dtype": datatype._state.number.char}
         post: Any = kind, PickleBuffer(sent.data.data), options
     else:
         post = f"{kind} as a list", sent.data.tobytes(), options

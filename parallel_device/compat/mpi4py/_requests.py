@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from . import _environment
 from ._constants import UNDEFINED, Error, error
 from ._handles import Handle, checked, predefine
 from ._link import link
@@ -144,6 +145,7 @@ class Request(Handle[Started], error_class="ERR_REQUEST"):
 
     def Cancel(self) -> None:
         """Only a receive that has not matched is withdrawn."""
+        _environment.require_running()
         started = self._state
         if len(started.open) == 1 and link.ask("cancel", started.open[0], call="Cancel()"):
             started.status.cancelled = True
@@ -151,11 +153,12 @@ class Request(Handle[Started], error_class="ERR_REQUEST"):
 
     def Free(self) -> None:
         """A send goes on by itself."""
+        _environment.require_running()
         started = self._state
         if started.open and any(kind != "send" for kind, _, _ in started.plan.posts):
             raise refusal(f"Request.Free of the open {started.call}")
         if started.open:
-            link.ask("detach", started.open.pop(), call="Free()")
+            link.ask("detach", started.open.pop(), False, call="Free()")
         self._end(retire=True)
 
     def _end(self, retire: bool) -> tuple[Any, Status, Error | None]:
@@ -179,6 +182,8 @@ predefine("REQUEST_NULL", Request())
 
 def _active(requests: _Requests) -> dict[int, Started]:
     """By their places in the list."""
+    _environment.require_running()
+    len(requests)  # refuses a generator, which would be used up here
     held = (checked(request, Request, "each of requests")._held for request in requests)
     return {index: each for index, each in enumerate(held) if each and not each.is_retired}
 

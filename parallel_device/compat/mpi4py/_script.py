@@ -54,7 +54,7 @@ def _take_streams(*descriptors: int) -> None:
         os.dup2(descriptors[number], number)
         os.close(descriptors[number])
         old, mode = getattr(sys, name), "w" if number else "r"
-        # Line by line, so that nothing is lost if the rank is killed.
+        # Line by line, so that little is lost if the rank is killed.
         new = open(number, mode, 1, old.encoding, old.errors, closefd=False)  # noqa: SIM115
         vars(sys).update({name: new, f"__{name}__": new})
 

@@ -56,7 +56,7 @@ class _Server:
             descriptor, _ = self._poller.poll()[0]
             if descriptor == self._signals.fileno():
                 self._signals.recv(4096)
-                self._reap()
+                self._note_endings()
             elif descriptor in self._ranks:
                 self._release(self._ranks[descriptor])
             elif not (received := socket.recv_fds(self._control, 1, _MOST_DESCRIPTORS)[1]):
@@ -89,13 +89,13 @@ class _Server:
             rank.lifeline.close()
             rank.alarm.close()
 
-    def _reap(self) -> None:
+    def _note_endings(self) -> None:
+        """A rank is not reaped until it is released, so that no stranger can get its id."""
         for rank in [rank for rank in self._ranks.values() if not rank.has_ended]:
-            pid, status = os.waitpid(rank.pid, os.WNOHANG)
-            if pid:
-                rank.has_ended = True
-                _tell(rank, os.waitstatus_to_exitcode(status))
-                if os.WIFSIGNALED(status):
+            if ending := os.waitid(os.P_PID, rank.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                rank.has_ended, has_crashed = True, ending.si_code != os.CLD_EXITED
+                _tell(rank, -ending.si_status if has_crashed else ending.si_status)
+                if has_crashed:
                     with contextlib.suppress(OSError):
                         rank.alarm.shutdown(socket.SHUT_WR)
                 self._forget_if_over(rank)
@@ -105,12 +105,12 @@ class _Server:
         rank.is_released = True
         with contextlib.suppress(OSError):  # nothing is left of its group
             os.killpg(rank.pid, signal.SIGKILL)
-        if not rank.has_ended:  # it may have left its group
-            os.kill(rank.pid, signal.SIGKILL)
+        os.kill(rank.pid, signal.SIGKILL)  # it may have left its group
         self._forget_if_over(rank)
 
     def _forget_if_over(self, rank: _Rank) -> None:
         if rank.has_ended and rank.is_released:
+            os.waitpid(rank.pid, 0)
             del self._ranks[rank.lifeline.fileno()]
             rank.lifeline.close()
             rank.alarm.close()

@@ -12,6 +12,8 @@ import numpy as np
 
 Place: TypeAlias = tuple[str, int, str]
 """A file, a line and a function's name."""
+Post: TypeAlias = tuple[str, Any, dict[str, Any]]
+"""One call for the device to make: its kind in the device's table, its data, and its options."""
 
 WORLD, SELF = 0, 1
 """The numbers and the identities of the first two communicators."""

@@ -183,7 +183,7 @@ class Mailboxes:
 
         Which message a receive from any source gets is still open, but it has room for one.
         """
-        waiting = [message for message in messages if message not in inbox.promised]
+        waiting = [m for m in messages if m not in inbox.promised and not m.is_synchronous]
         if not waiting or len(inbox.promised) >= inbox.wanting_first:
             return []
         inbox.promised.add(first := min(waiting, key=_number))
@@ -214,7 +214,7 @@ class Mailboxes:
 
 
 class Send(Operation[None]):
-    """It is never hopeless: a recipient that returns has left a message unread, which says more."""
+    """It is never hopeless. Its recipient's return is reported as leaving a message unread."""
 
     def __init__(self, call: CallRecord, mailboxes: Mailboxes) -> None:
         Operation.__init__(self, call)

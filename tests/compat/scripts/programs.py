@@ -437,6 +437,8 @@ def reductions_of_every_type():
                 room = blank(3, code)
                 comm.Allreduce((ramp(3, "i") % 3).astype(code), room, op)
                 yield room
+    letters = np.array(["ab"[rank % 2]], "S1")
+    yield comm.Allreduce(MPI.IN_PLACE, letters, MPI.MAX), letters
     for op in logic:
         room = np.array([rank == 0, True, False])
         comm.Allreduce(MPI.IN_PLACE, room, op)
@@ -526,6 +528,8 @@ def groups():
     yield made == MPI.COMM_NULL or made.allgather(rank)
     if odd.rank != MPI.UNDEFINED:
         yield comm.Create_group(odd).allgather(rank)
+    early = rank % 2 and comm.Ibarrier()
+    yield comm.Create_group(world).size, (early or comm.Ibarrier()).Wait()
 
 
 @program
