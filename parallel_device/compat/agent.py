@@ -146,6 +146,10 @@ class Agent:
         """The device's clock."""
         return context.now()
 
+    def sleep(self, seconds: float) -> None:
+        """Let so much of the device's time pass."""
+        context.sleep(seconds)
+
     # Communicators
 
     def join(self, comm: int, identity: int, ranks: tuple[int, ...]) -> None:

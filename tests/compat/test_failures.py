@@ -237,10 +237,12 @@ def test_an_exit_status_is_passed_on(run, text, status, words):
     assert raised.value.code == status
 
 
-def test_a_synchronous_send_does_not_end_on_a_receive_that_another_takes(script):
+@pytest.mark.parametrize("large", [1, 2])
+def test_a_synchronous_send_does_not_end_on_a_receive_that_another_takes(script, large):
     name = script(
-        """
-        comm.Ssend(bytes(10 ** (9 - 3 * rank)), 0) if rank else comm.Recv(bytearray(10**6))
+        f"""
+        data = bytes(10**6 if rank == {large} else 1)
+        comm.Ssend(data, 0) if rank else comm.Recv(bytearray(10**6))
         comm.barrier()
         """
     )

@@ -140,6 +140,7 @@ def test_output_comes_in_whole_lines_and_in_the_order_of_the_calls(run, capfdbin
     assert err == b"\xff unfinished\n\xff unfinished"
 
 
+@pytest.mark.filterwarnings("ignore")  # or one in the host would have the same effect
 def test_a_reduction_of_objects_fails_where_the_script_can_catch_it(run):
     lines = run(
         """
@@ -280,11 +281,31 @@ def test_loops_on_the_clock_and_on_polls_end_under_stress(script):
             pass
         request = comm.isend(1, 1 - rank)
         while not comm.Iprobe():
-            pass
+            __import__("time").sleep(100)
         comm.recv(), request.wait()
         """
     )
     explore(mpi4py_program(name), devices=2, runs=4).check()
+
+
+@pytest.mark.parametrize("pause", ["pass", "time.sleep(100)"])
+def test_a_simulated_loop_of_polls_does_not_last_as_long_as_its_wait(script, pause):
+    name = script(
+        f"""
+        import time
+        if rank:
+            comm.send(1, 0)
+        else:
+            request = comm.irecv(source=1)
+            while not request.test()[0]:
+                {pause}
+        """
+    )
+    with Simulator(
+        2, cluster=Cluster(latency="1000 s", bandwidth=1e9), compute="measured"
+    ) as device:
+        mpi4py_program(name)(device)
+    assert 1000 <= device.now < 1101
 
 
 def test_alike_devices_are_refused(script):

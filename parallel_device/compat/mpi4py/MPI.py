@@ -4,6 +4,7 @@
 
 from . import _constants, _environment, _handles, _uncovered
 from ._attached import Alloc_mem, Attach_buffer, Detach_buffer, Free_mem
+from ._clock import Wtick, Wtime
 from ._comms import Cartcomm, Comm, Intracomm, Topocomm
 from ._constants import Error as Exception
 from ._constants import Get_error_class, Get_error_string
@@ -20,8 +21,6 @@ from ._environment import (
     Is_initialized,
     Is_thread_main,
     Query_thread,
-    Wtick,
-    Wtime,
     get_vendor,
 )
 from ._grids import Compute_dims

@@ -1,14 +1,11 @@
 """Starting and ending MPI, and what a rank can ask about its surroundings."""
 
 import threading
-import time
 from dataclasses import dataclass
 
 from . import _options, rc
 from ._constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SERIALIZED, VERSION, error
 from ._link import link
-
-_LEAST_TICK, _MOST_TICK = 1e-6, 0.01
 
 
 @dataclass
@@ -18,9 +15,6 @@ class _State:
     main_thread: int | None = None  # once it is initialized
     level: int = THREAD_SERIALIZED
     is_finalized: bool = False
-    last_time: float = -1.0  # the device's clock at the latest `Wtime`
-    stalled: float = 0.0  # how much `Wtime` has added since that clock last moved
-    added: float = 0.0  # and how much in all
 
 
 _state = _State()
@@ -93,25 +87,3 @@ def Get_library_version() -> str:
 def Get_processor_name() -> str:
     name: str = link.job["processor"]
     return name
-
-
-def Wtime() -> float:
-    """The device's clock, if it is simulated.
-
-    That may stand still, where a real one never does. So each reading then adds a little, and
-    more as they go on, or a loop that waits for a time would never end.
-    """
-    if not link.is_simulated:
-        return time.perf_counter()
-    now: float = link.ask("now", call="Wtime()") if link.is_free else _state.last_time
-    if now == _state.last_time:
-        tick = min(max(_LEAST_TICK, _state.stalled / 10), _MOST_TICK)
-        _state.stalled += tick
-        _state.added += tick
-    else:
-        _state.last_time, _state.stalled = now, 0.0
-    return now + _state.added
-
-
-def Wtick() -> float:
-    return 1e-9

@@ -14,6 +14,8 @@ from ._uncovered import refusal
 from ._wire import Channel, Place
 
 _HERE = os.path.dirname(__file__) + os.sep
+_CHARGED_MISSES = 100
+_IDLE_SECONDS = 1e-4  # between two polls, which is too little to be work
 
 
 class Link:
@@ -30,6 +32,7 @@ class Link:
         self._lock = threading.Lock()  # guards the channel and the fields below
         self._is_over = False
         self._cpu = self._cpu_mark = 0.0  # the script's own CPU time, if it is simulated
+        self.misses = 0  # polls in vain in a row, if it is simulated. Also read without the lock
 
     def open(self, descriptor: int) -> None:
         """Wait until the device says what to run."""
@@ -57,7 +60,7 @@ class Link:
             if self._is_over:
                 os._exit(1)
             if self.is_simulated:
-                self._cpu += time.process_time() - self._cpu_mark
+                self._note_cpu_time()
             if self._refused is not None:
                 verb, arguments, self._is_over = "fail", (self._refused,), True
             for stream in self._streams:  # or the end of the run could lose what they hold
@@ -67,7 +70,7 @@ class Link:
             self._channel.send((verb, arguments, *caller))
             answer = self._channel.receive()
             if self.is_simulated:
-                self._cpu_mark = time.process_time()
+                self._note_answer(verb, answer)
             if self._is_over:
                 os._exit(1)
             return answer
@@ -89,6 +92,17 @@ class Link:
         print(f"That was raised {when}, so the rank is ended.", file=sys.stderr, flush=True)
         signal.raise_signal(signal.SIGKILL)
         raise error
+
+    def _note_cpu_time(self) -> None:
+        """A loop that only polls is not charged for ever, so that a simulator takes it to wait."""
+        used = time.process_time() - self._cpu_mark
+        if self.misses < _CHARGED_MISSES or used > _IDLE_SECONDS:
+            self._cpu += used
+
+    def _note_answer(self, verb: str, answer: Any) -> None:
+        if verb not in ("now", "sleep"):
+            self.misses = self.misses + 1 if verb in ("probe", "test") and not answer else 0
+        self._cpu_mark = time.process_time()
 
     def _overlap(self, call: str) -> NotImplementedError:
         """It also fails the next call, since an error in a thread would not end the script."""

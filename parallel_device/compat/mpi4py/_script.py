@@ -7,11 +7,12 @@ import importlib.util
 import os
 import signal
 import sys
+import time
 import traceback
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 
-from . import _comms, _failures, _uncovered
+from . import _clock, _comms, _failures, _uncovered
 from ._link import link
 
 PRELOADED: dict[str, ModuleType] = {}
@@ -33,6 +34,8 @@ def run(channel: int, dumps: int, stdin: int, stdout: int, stderr: int) -> None:
     sys.argv = job["argv"]
     sys.meta_path.insert(0, _uncovered.Modules())
     _comms.join_the_world()
+    if link.is_simulated:
+        vars(time)["sleep"] = _clock.sleep
     atexit.register(_say_goodbye)  # before the script's handlers, and so after them
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
