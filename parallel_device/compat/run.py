@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -86,7 +87,7 @@ class Run:
         }
         outputs = self.stdout, self._stderr
         # Under stress, the first run would use up what is piped in.
-        reader = 0 if not is_strict or os.isatty(0) else None
+        reader = 0 if sys.__stdin__ and (not is_strict or os.isatty(0)) else None
         with open(os.devnull, "rb") as nothing:
             for rank in range(size):
                 stdin = 0 if rank == reader else nothing.fileno()
@@ -144,9 +145,8 @@ class Run:
             )
             (status, _), (first, *_) = next(iter(alike.items()))
             error = errors.RankExit(status, "\n".join(lines))
-            last = (
-                self.stdout.lines(first)[-_LAST_LINES:] + self._stderr.lines(first)[-_LAST_LINES:]
-            )
+            streams = self.stdout, self._stderr
+            last = [line for each in streams for line in each.lines(first)[-_LAST_LINES:]]
             if last and self._standards.are_strict:  # a search shows no output
                 heading = f"The end of what {self._listing([first])} printed:"
                 outcomes.add_note(error, "\n  ".join([heading, *last]))

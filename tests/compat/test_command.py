@@ -85,6 +85,19 @@ def test_a_killed_search_leaves_no_process(script, fifo):
     assert_gone([(pids, [])])
 
 
+def test_a_host_that_exits_in_the_middle_of_a_run_ends_its_ranks(script, fifo):
+    script(STUCK.replace("print(*sum(pids, []))", "print(*sum(pids, []), file=open('fifo', 'w'))"))
+    host = """
+        import threading, parallel_device as pdev, parallel_device.compat
+        main, device = pdev.compat.mpi4py_program("solver.py"), pdev.ParallelDevice(2)
+        threading.Thread(target=main, args=[device], daemon=True).start()
+        print(open("fifo").read())
+        """
+    arguments = [sys.executable, script(host, "host.py", head="")]
+    done = subprocess.run(arguments, capture_output=True, timeout=20, check=True)
+    assert_gone([(list(map(int, done.stdout.split())), [])])
+
+
 def test_a_timeout_says_where_ranks_are_and_leaves_no_process(script):
     done = command(f"run {script(STUCK, 'étape.py')} --mpi4py --devices 2 --timeout 3")
     assert done.returncode == 1

@@ -47,9 +47,11 @@ def Wtick() -> float:
 def sleep(seconds: float, /) -> None:
     """A simulated rank's `time.sleep`. Between polls it must let the other ranks run."""
     is_main = threading.current_thread() is threading.main_thread()
-    if not (link.misses and link.is_free and is_main and seconds > 0):
+    if not (link.has_missed and link.is_free and is_main and seconds > 0):
         _really_sleep(seconds)
-    elif link.is_strict:  # schedules ignore the clock, and a device that moves it keeps its turn
+        return
+    link.has_missed = False
+    if link.is_strict:  # schedules ignore the clock, and a device that moves it keeps its turn
         _state.added += seconds
     else:
         link.ask("sleep", float(seconds), call="sleep()")

@@ -29,10 +29,11 @@ class Link:
         self.is_simulated = False
         self.is_forked = False  # this is a child of the rank, which may make no calls
         self._refused: dict[str, Any] | None = None  # any thread may set it, atomically
+        self.has_missed = False  # set by a simulated poll in vain, and cleared by a sleep
         self._lock = threading.Lock()  # guards the channel and the fields below
         self._is_over = False
         self._cpu = self._cpu_mark = 0.0  # the script's own CPU time, if it is simulated
-        self.misses = 0  # polls in vain in a row, if it is simulated. Also read without the lock
+        self._misses = 0  # and its polls in vain in a row
 
     def open(self, descriptor: int) -> None:
         """Wait until the device says what to run."""
@@ -96,12 +97,13 @@ class Link:
     def _note_cpu_time(self) -> None:
         """A loop that only polls is not charged for ever, so that a simulator takes it to wait."""
         used = time.process_time() - self._cpu_mark
-        if self.misses < _CHARGED_MISSES or used > _IDLE_SECONDS:
+        if self._misses < _CHARGED_MISSES or used > _IDLE_SECONDS:
             self._cpu += used
 
     def _note_answer(self, verb: str, answer: Any) -> None:
         if verb not in ("now", "sleep"):
-            self.misses = self.misses + 1 if verb in ("probe", "test") and not answer else 0
+            self.has_missed = verb in ("probe", "test") and not answer
+            self._misses = self._misses + 1 if self.has_missed else 0
         self._cpu_mark = time.process_time()
 
     def _overlap(self, call: str) -> NotImplementedError:

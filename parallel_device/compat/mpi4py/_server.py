@@ -62,6 +62,8 @@ class _Server:
             elif not (received := socket.recv_fds(self._control, 1, _MOST_DESCRIPTORS)[1]):
                 self._poller.unregister(self._control)
                 is_open = False
+                for rank in [rank for rank in self._ranks.values() if not rank.is_released]:
+                    self._release(rank)
             elif own := self._fork(*received):
                 return own
         os._exit(0)  # there is nothing to save, and the host may be waiting
