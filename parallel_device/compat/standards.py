@@ -26,7 +26,7 @@ class Standards:
     def __init__(self, device: ParallelDevice) -> None:
         self.are_strict = device._backend.is_under_stress
         self.leftovers: list[MismatchError] | None = None if self.are_strict else []
-        self._seen: Observations | None = getattr(device, "seen", None)  # in a search
+        self._seen: Observations | None = getattr(device, "_seen", None)  # in a search
         self._warnings: dict[str, str] = {}  # the first for each place. Each use is atomic
         # Runs are compared with the plain one, so an early read shows only if that has no poison.
         self.poisons = self.are_strict

@@ -24,7 +24,7 @@ class StressDevice(Simulator):
     """A simulator whose every choice is the controller's."""
 
     def __init__(self, seen: Observations) -> None:
-        self.seen = seen
+        self._seen = seen
         devices = seen.trial.devices
         layout = devices if isinstance(devices, int) else dict(devices)
         # The exploration watches the real time, for all its runs.
@@ -34,10 +34,10 @@ class StressDevice(Simulator):
         self, blas_threads: int | None, initializer: Callable[[], object] | None
     ) -> Backend:
         self._world = World(
-            self._topology, None, self.seen.controller, Faults((), self._topology), False
+            self._topology, None, self._seen.controller, Faults((), self._topology), False
         )
         backend = _Backend(self._topology, blas_threads, initializer, self._world, self._watchdog)
-        backend.seen = self.seen
+        backend.seen = self._seen
         return backend
 
     @functools.wraps(Simulator.save)
@@ -53,7 +53,7 @@ class StressDevice(Simulator):
         return super().load(*args, **options)
 
     def _may_fail(self, call: str) -> None:
-        self.seen.pass_point(HOST, call, stacks.caller())
+        self._seen.pass_point(HOST, call, stacks.caller())
 
 
 class _Backend(SimulatedBackend):
