@@ -20,12 +20,17 @@ SMALL_BYTES = 4 << 10
 """A larger array takes longer to copy than a call of its own does."""
 
 Forms: TypeAlias = tuple[Any, ...]
-"""For each leaf, an array's dtype and shape, or any other leaf's type."""
+"""For each leaf, an array's dtype, shape and code, or any other leaf's type.
+
+The code tells C's long from long long, whose dtypes are equal.
+"""
 
 
 def forms_of(leaves: Sequence[Leaf]) -> Forms:
     """All that decides how leaves are bundled."""
-    return tuple([(x.dtype, x.shape) if type(x) is ndarray else type(x) for x in leaves])
+    return tuple(
+        [(x.dtype, x.shape, x.dtype.num) if type(x) is ndarray else type(x) for x in leaves]
+    )
 
 
 class Layout:
@@ -83,16 +88,16 @@ class _Bundle:
 
 def _runs(forms: Forms) -> list[list[int]]:
     """The indices of small real arrays, by dtype, in runs that are not large in all."""
-    runs: dict[np.dtype[Any], list[list[int]]] = {}
-    room: dict[np.dtype[Any], int] = {}
+    runs: dict[object, list[list[int]]] = {}
+    room: dict[object, int] = {}
     for index, form in enumerate(forms):
         if type(form) is tuple:
-            dtype, shape = form
-            nbytes = dtype.itemsize * math.prod(shape)
+            dtype, shape, code = form
+            key, nbytes = (dtype, code), dtype.itemsize * math.prod(shape)
             if dtype.kind in "biuf" and not is_small_float(dtype) and 0 < nbytes <= SMALL_BYTES:
-                if nbytes > room.get(dtype, 0):
-                    runs.setdefault(dtype, []).append([])
-                    room[dtype] = LARGE_BYTES
-                runs[dtype][-1].append(index)
-                room[dtype] -= nbytes
+                if nbytes > room.get(key, 0):
+                    runs.setdefault(key, []).append([])
+                    room[key] = LARGE_BYTES
+                runs[key][-1].append(index)
+                room[key] -= nbytes
     return [run for of_one_dtype in runs.values() for run in of_one_dtype]

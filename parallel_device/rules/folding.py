@@ -14,7 +14,7 @@ from parallel_device.rules.leaves import SCALARS, Array, Leaf, UnfitLeafError
 from parallel_device.rules.operators import TABLE
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)  # C's long and long long are equal dtypes
 def fold_for(op: str, dtype: Any) -> "Fold":
     """The fold of `op` on values of `dtype`."""
     if not isinstance(dtype, foreign.SmallFloat):

@@ -54,7 +54,7 @@ def perform_on(column: list[Leaf], offers: Sequence[Offer]) -> Jobs:
     rule, first, size = offers[0].rule, column[0], len(column)
     kind, given = type(first), column
     if kind is ndarray:
-        signature: object = rule, size, first.dtype, first.shape
+        signature: object = rule, size, first.dtype, first.dtype.num, first.shape
     else:
         signature = None if kind is int else (rule, size, kind)  # an int's value needs a check
         if kind not in SCALARS:

@@ -319,3 +319,14 @@ def test_assert_replicated_compares_python_scalars_exactly(make_device):
     for values in [(b"key", b"key\0"), (2**70, 2**70 + 1), (0.1 + 0.2, 0.3)]:
         with pytest.raises(pdev.MismatchError, match="value"):
             on_each(device, pdev.assert_replicated, values)
+
+
+@pytest.mark.needs("shared_memory")  # in a pickle, NumPy itself makes long long a long
+def test_equal_dtypes_are_not_swapped_for_those_of_an_earlier_call(make_device):
+    device = make_device(2)
+    for codes in "q", "l", "qqqqq", "lllll", "qqqqllll":
+        tree = [np.ones(2, code) for code in codes]
+        totals = device.collect(
+            lambda tree=tree: [pdev.all_reduce(tree[0]), *pdev.all_reduce(tree)]
+        )
+        assert "".join(total.dtype.char for total in totals[0]) == codes[0] + codes
