@@ -25,7 +25,7 @@ class Standards:
 
     def __init__(self, device: ParallelDevice) -> None:
         self.are_strict = device._backend.is_under_stress
-        self.leftovers: list[MismatchError] | None = None if self.are_strict else []
+        self.leftovers: list[str] | None = None if self.are_strict else []
         self._seen: Observations | None = getattr(device, "_seen", None)  # in a search
         self._warnings: dict[str, str] = {}  # the first for each place. Each use is atomic
         # Runs are compared with the plain one, so an early read shows only if that has no poison.
@@ -59,7 +59,7 @@ class Standards:
 
     def warn(self) -> None:
         """When the run is over, give its warnings."""
-        texts = [*self._warnings.values(), *dict.fromkeys(map(str, self.leftovers or ()))]
+        texts = [*self._warnings.values(), *dict.fromkeys(self.leftovers or ())]
         if len(texts) > _MOST_WARNINGS:
             texts[_MOST_WARNINGS:] = [f"there are {len(texts) - _MOST_WARNINGS} more warnings"]
         for text in texts:

@@ -228,7 +228,7 @@ class Step(Waits):
                 # Before the mailbox is read, so that a message is either in it or is refused.
                 self.returned.add(member.rank)
                 unread = self.matcher and self.matcher.unread_by(member.rank)
-                if unread and not self.tolerates(unread):
+                if unread and not self.tolerates(str(unread)):
                     self.errors.append((precedence(unread), unread))
                     self._halt()
                 elif self._blocked and (
@@ -375,9 +375,9 @@ class Member(MemberRecord):
             self.result = context.run(fn, *args, **kwargs)
             if self.started and not self.step.must_unwind:
                 calls = [operation.call for operation in self.started]
-                forgotten = MismatchError(diagnosis.explain_forgotten(self.step.topology, calls))
+                forgotten = diagnosis.explain_forgotten(self.step.topology, calls)
                 if not self.step.tolerates(forgotten):
-                    raise forgotten
+                    raise MismatchError(forgotten)
         except BaseException as error:
             for observer in observers:
                 observer.on_return(self.rank, error)

@@ -36,8 +36,8 @@ class Waits:
         self.observers: tuple[Observer, ...] = ()
         self.referee: Referee | None = None
         # If devices set this before their first call, they may leave messages and operations
-        # behind. The errors for those go here, each atomically.
-        self.leftovers: list[MismatchError] | None = None
+        # behind. What is said of those goes here, each atomically.
+        self.leftovers: list[str] | None = None
         self._gates: defaultdict[int, Gate] = defaultdict(Gate)  # each device adds its own
         # Guards the fields below; `stopped` and `returned` are also read without it. The matcher's
         # and the clock's locks may be taken under it, and never the other way round.
@@ -150,7 +150,7 @@ class Waits:
                 if len(self._blocked) == self._unfinished or first.is_hopeless(self.returned):
                     self._end_hopeless_waits()
 
-    def tolerates(self, leftover: MismatchError) -> bool:
+    def tolerates(self, leftover: str) -> bool:
         """Note what a device has left behind, and say whether the step may go on."""
         if self.leftovers is None:
             return False

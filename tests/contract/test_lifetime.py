@@ -140,6 +140,8 @@ STEPS = {
     "bad argument": lambda x: pdev.all_reduce(x, "median"),
     "deadlock": lambda x: pdev.all_reduce(x) if pdev.rank() else x,
     "unread": lambda x: pdev.send(x, 0),
+    "sent too late": lambda x: pdev.rank() and (pdev.sleep(0.02), pdev.send(x, 0)),
+    "never waited for": lambda x: bool(pdev.start(pdev.all_reduce, x)),
     "results differ": lambda x: (x,) if pdev.rank() else x,
     "timeout": lambda x: pdev.sleep(1e6) if pdev.rank() else pdev.all_reduce(x),
 }

@@ -49,9 +49,9 @@ class Mailboxes:
         self._transport.dispatch(message)
         with self._lock:
             if message.to in self._step.returned:
-                unread = self._unread_error([message])
+                unread = diagnosis.explain_unread(self._step.topology, message.to, [message.call])
                 if not self._step.tolerates(unread):
-                    raise unread
+                    raise MismatchError(unread)
             receive = self._file(message)
             is_read = receive is not None and receive.takes
             fits = is_read or self._buffers[message.source].add(message, send, self._transport)
@@ -131,8 +131,9 @@ class Mailboxes:
 
     def unread_by(self, rank: int) -> MismatchError | None:
         """The error for the messages that `rank` left behind when it returned, if it left any."""
-        unread = self._unread(rank)
-        return self._unread_error(unread) if unread else None
+        if sends := [message.call for message in self._unread(rank)]:
+            return MismatchError(diagnosis.explain_unread(self._step.topology, rank, sends))
+        return None
 
     def explain_unfit(self, rank: int) -> str | None:
         """Say what a device that waits for a message in vain has been sent instead, if anything."""
@@ -207,10 +208,6 @@ class Mailboxes:
     def _unread(self, rank: int) -> list[Message]:
         with self._lock:
             return self._inboxes[rank].unread() if rank in self._inboxes else []
-
-    def _unread_error(self, messages: list[Message]) -> MismatchError:
-        sends = [message.call for message in messages]
-        return MismatchError(diagnosis.explain_unread(self._step.topology, messages[0].to, sends))
 
 
 class Send(Operation[None]):
