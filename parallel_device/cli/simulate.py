@@ -224,8 +224,8 @@ def _notes(options: argparse.Namespace, runs: Sequence[scaling.Run]) -> Iterator
     if options.cluster is None:
         yield "No cluster, so transfers and work(flops=...) take no time. Give --cluster FILE."
     computed = any(device["compute"] for run in runs for device in run.report["devices"])
-    is_unmeant = options.compute == "declared" and not options.mpi4py and not computed
-    if is_unmeant and not all(run.error for run in runs):
+    may_be_an_oversight = options.compute == "declared" and not options.mpi4py and not computed
+    if may_be_an_oversight and not all(run.error for run in runs):
         yield "No compute time was declared. Call pdev.work(...), or give --compute measured."
 
 

@@ -25,17 +25,19 @@ class Agent:
 
     def __init__(self, process: Process, job: dict[str, Any], standards: Standards) -> None:
         self.process = process
-        self.has_imported = True  # `mpi4py.MPI`, for all that is known
-        self.has_started = False  # any request
-        self.is_cleaning_up = False  # after its exception
+        self.has_imported_mpi = True  # assumed, unless the rank says otherwise as it ends
+        self.has_started_requests = False
+        self.is_cleaning_up = False  # the script has raised, and its exit handlers are running
         self.exit_text = ""  # where and why it has called `sys.exit`
         self._standards = standards
         self._answer: Any = job  # what the rank is waiting for
         self._cpu_time = 0.0
-        self._comms: dict[int, tuple[Group, str]] = {}  # by number, each with its words
+        # By number, each communicator with what follows a call's text, such as " on COMM_SELF".
+        self._comms: dict[int, tuple[Group, str]] = {}
         self._numbers = itertools.count()
         self._started: dict[int, tuple[operations.Operation[Any], calls.Prepared, Alias]] = {}
-        self._detached: dict[int, bool] = {}  # sends that the script will not wait for
+        # The sends that the script will not wait for, and whether each uses the attached buffer.
+        self._detached: dict[int, bool] = {}
         self._is_finalizing = False
 
     def serve(self, member: Member) -> None:
@@ -99,7 +101,7 @@ class Agent:
 
     def start(self, comm: int, posts: list[Post]) -> list[int]:
         """Start the calls, and give a number for each."""
-        self.has_started = True
+        self.has_started_requests = True
         numbers = [next(self._numbers) for _ in posts]
         for number, post in zip(numbers, posts, strict=True):
             prepared = calls.prepare(*post, self._on(comm), self._text)
@@ -196,9 +198,9 @@ class Agent:
         own = [place for place in stack if not stacks.is_ours(place[0])]
         self.exit_text = f" at {stacks.show_place(own[-1])}" + (f": {message}" if message else "")
 
-    def goodbye(self, has_imported: bool) -> None:
+    def goodbye(self, has_imported_mpi: bool) -> None:
         """Its script has ended. Like every request, this tells its CPU time."""
-        self.has_imported = has_imported
+        self.has_imported_mpi = has_imported_mpi
 
     def abort(self, code: int, cause: dict[str, Any] | None) -> None:
         """It has called `Abort`, perhaps while it handled an exception."""

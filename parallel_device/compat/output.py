@@ -7,7 +7,7 @@ import threading
 class Output:
     """`sys.stdout` or `sys.stderr`, whatever that is at the time."""
 
-    def __init__(self, name: str, keeps: bool = False) -> None:
+    def __init__(self, name: str, keeps: bool) -> None:
         self._name, self._keeps = name, keeps
         self._is_terminal = getattr(sys, name) is not None and getattr(sys, name).isatty()
         self._lock = threading.Lock()  # guards the fields below, and keeps writes apart

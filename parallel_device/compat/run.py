@@ -59,9 +59,9 @@ class Run:
                 self._raise_for_exits(symptom)
                 raise
             _let_finish(self._agents)
-        if not any(agent.has_imported for agent in self._agents):
+        if not any(agent.has_imported_mpi for agent in self._agents):
             self._standards.remark(f"{argv[0]} never imported mpi4py.MPI, so its ranks never met")
-        if any(agent.has_started for agent in self._agents):
+        if any(agent.has_started_requests for agent in self._agents):
             printed = map(self.stdout.lines, range(len(self._agents)))
             self._standards.look_for_poison(itertools.chain.from_iterable(printed))
         self._standards.warn()

@@ -22,9 +22,11 @@ class Loan:
     def __init__(self, call: str, sent: Sequence[Block], filled: Sequence[Block]) -> None:
         self._origin = call, calling_place()
         self._blocks = [*sent, *filled]
-        self._before = [(block.data, block.data.copy()) for block in filled]
-        for block in filled if link.job["poisons"] else ():
+        poisoned = filled if link.job["poisons"] else ()
+        self._before = [(block.data, block.data.copy()) for block in poisoned]
+        for block in poisoned:
             block.data.fill(_POISON)
+        if poisoned:
             _being_filled[self] = None
         self._checksums = self._add_up()
 

@@ -22,7 +22,8 @@ _MAX_CHAIN = 16
 
 def site(place: Site | None) -> Site | None:
     """A site that pickles."""
-    return place and site_at(place[0].co_filename, place[1], place[0].co_name)
+    plain = stacks.place(place)
+    return plain and site_at(*plain)
 
 
 class RemoteCall(CallRecord):
