@@ -173,6 +173,21 @@ def test_a_suite_passes_and_fails_on_every_rank(script, runner):
     assert len(re.findall(r"(?m)^(1 failed|FAILED \()", failed.stdout + failed.stderr)) == 2
 
 
+def test_a_stress_test_with_the_fixture_holds_a_script_to_the_standard(script):
+    script("if rank: comm.send(1, 0)")
+    test = """
+        @pytest.mark.devices(2)
+        @pytest.mark.stress(runs=2)
+        def test_solver(pdev_device):
+            mpi4py_program("solver.py")(pdev_device)
+        """
+    head = "import pytest; from parallel_device.compat import mpi4py_program"
+    arguments = [sys.executable, "-m", "pytest", script(test, "test_solver.py", head)]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=50)
+    assert done.returncode == 1
+    assert "MismatchError: CPU:0 returned and left a message unread" in done.stdout
+
+
 def test_coverage_measures_every_rank(script):
     script(SUITE, "test_sums.py")
     words = "run coverage --mpi4py --devices 2 -- run --parallel-mode --source . -m pytest"

@@ -8,6 +8,7 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device.compat import mpi4py_program
+from parallel_device.mpi import MpiDevice
 from parallel_device.simulation import Cluster, Simulator
 from parallel_device.stress import explore
 
@@ -306,6 +307,12 @@ def test_a_simulated_loop_of_polls_does_not_last_as_long_as_its_wait(script, pau
     ) as device:
         mpi4py_program(name)(device)
     assert 1000 <= device.now < 1101
+
+
+@pytest.mark.slow
+def test_an_mpi_device_is_refused(script):
+    with MpiDevice(1) as device, pytest.raises(pdev.InvalidArgumentError, match="use mpiexec"):
+        mpi4py_program(script(""))(device)
 
 
 def test_alike_devices_are_refused(script):
